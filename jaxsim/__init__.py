@@ -1,0 +1,5 @@
+"""A differentiable simulator of LLM clusters."""
+
+import jax
+
+jax.config.update("jax_enable_x64", True)
