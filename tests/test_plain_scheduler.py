@@ -96,7 +96,7 @@ def test_a_fully_cached_prompt_of_64_tokens_recomputes_16():
 
 
 def test_blocks_can_be_hit_once_planned_and_occupy_memory_once():
-    outcome, _ = play([(0, 13, 1, [1, 2, 3, 4])] * 2, long_prefill_token_threshold=8)
+    outcome, _ = play([(0, 13, 2, [1, 2, 3, 4])] * 2, long_prefill_token_threshold=8)
     assert outcome.cached_tokens == [0, 8]
     assert outcome.peak_blocks == 6  # 2 shared, and 2 each computed separately.
 
