@@ -1,0 +1,63 @@
+"""Random traffic, drawn as `vllm bench serve` draws its `random` data set."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxsim.errors import InputError
+from jaxsim.workload.limits import MAX_ARRIVAL_S, MAX_REQUESTS, MAX_TOKENS, whole_number
+from jaxsim.workload.prefix_tree import tree_from_groups
+from jaxsim.workload.requests import Workload, make_workload
+
+
+def generate(
+    num_prompts: int,
+    input_len: int,
+    output_len: int,
+    request_rate: float = math.inf,
+    burstiness: float = 1.0,
+    range_ratio: float = 0.0,
+    prefix_len: int = 0,
+    num_prefixes: int = 1,
+    max_concurrency: int | None = None,
+    seed: int = 0,
+) -> Workload:
+    """Requests at `request_rate` per second, with gamma gaps of shape `burstiness` (1 is Poisson).
+
+    Lengths are uniform within `1 ± range_ratio` times `input_len` and `output_len`. Each prompt also starts with
+    `prefix_len` more tokens, from one of `num_prefixes` equally common prefixes.
+    """
+    count = whole_number("num_prompts", num_prompts, 1, MAX_REQUESTS)
+    prefix_len = whole_number("prefix_len", prefix_len, 0, MAX_TOKENS)
+    num_prefixes = whole_number("num_prefixes", num_prefixes, 1, MAX_REQUESTS)
+    # A stream each, so that changing one setting leaves the other draws as they were.
+    gaps, inputs, outputs, groups = np.random.default_rng(whole_number("seed", seed, 0, 2**64 - 1)).spawn(4)
+    workload = make_workload(
+        _arrivals_s(gaps, count, request_rate, burstiness),
+        prefix_len + _lengths(inputs, count, whole_number("input_len", input_len, 1, MAX_TOKENS), range_ratio),
+        _lengths(outputs, count, whole_number("output_len", output_len, 1, MAX_TOKENS), range_ratio),
+        max_concurrency=max_concurrency,
+    )
+    group = groups.permutation(count) % num_prefixes
+    return replace(workload, prefixes=tree_from_groups(group, prefix_len, np.asarray(workload.prompt_tokens)))
+
+
+def _arrivals_s(rng: np.random.Generator, count: int, rate: float, burstiness: float) -> Float[np.ndarray, " count"]:
+    if not rate >= count / MAX_ARRIVAL_S:
+        raise InputError(
+            f"request_rate is {rate}; give at least {count / MAX_ARRIVAL_S:g} per second, or inf to send all at once."
+        )
+    if not burstiness > 0:
+        raise InputError(f"burstiness is {burstiness}; give a positive number: 1 is Poisson, and less is burstier.")
+    gaps = np.ones(count) if burstiness == math.inf else rng.gamma(burstiness, 1 / burstiness, count)
+    elapsed = np.cumsum(np.maximum(gaps, np.finfo(float).tiny))  # Very bursty gaps can all round to 0.
+    return elapsed / elapsed[-1] * (count / rate)
+
+
+def _lengths(rng: np.random.Generator, count: int, tokens: int, range_ratio: float) -> Int[np.ndarray, " count"]:
+    if not 0 <= range_ratio < 1:
+        raise InputError(f"range_ratio is {range_ratio}; give at least 0 (fixed lengths) and less than 1.")
+    least, most = max(1, math.floor(tokens * (1 - range_ratio))), math.ceil(tokens * (1 + range_ratio))
+    return rng.integers(least, most, count, endpoint=True)
