@@ -16,8 +16,8 @@ _HEADER_WITHIN_LINES = 100
 
 
 def read_azure(lines: Iterator[str], file_name: str) -> Workload:
-    header_line, separator, names = _find_header(lines, file_name)
     rows, dates = Rows(file_name), Dates()
+    header_line, separator, names = _find_header(lines, rows)
     for column in _COLUMNS:
         if names.count(plain_name(column)) != 1:
             raise InputError(
@@ -46,27 +46,39 @@ def read_azure(lines: Iterator[str], file_name: str) -> Workload:
     return make_workload(arrival_s, rows.prompt_tokens, rows.output_tokens, name_row=rows.name_row)
 
 
-def _find_header(lines: Iterator[str], file_name: str) -> tuple[int, str, list[str]]:
+def _find_header(lines: Iterator[str], rows: Rows) -> tuple[int, str, list[str]]:
     """Consume lines up to the first that names two of the columns. Returns its number, separator and names."""
-    for number, line in enumerate(islice(lines, _HEADER_WITHIN_LINES), 1):
+    above: list[str] = []
+    for line in islice(lines, _HEADER_WITHIN_LINES):
         for separator in ",;\t|":
-            names = [
-                plain_name(name) for name in next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator))
-            ]
+            names = [plain_name(name) for name in _cells(line, separator)]
             if sum(plain_name(column) in names for column in _COLUMNS) >= 2:
-                return number, separator, names
+                _check_titles(above, separator, rows)
+                return len(above) + 1, separator, names
+        above.append(line)
     raise InputError(
-        f"{file_name} is not a known kind of trace. Give a CSV file with the columns {', '.join(_COLUMNS)} (Azure), "
+        f"{rows.file_name} is not a known kind of trace. Give a CSV file with {', '.join(_COLUMNS)} (Azure), "
         "or one JSON object a line with timestamp, input_length and output_length (Mooncake)."
     )
+
+
+def _check_titles(lines: list[str], separator: str, rows: Rows) -> None:
+    """Sorting a file's lines moves its header down, and the requests above it must not pass for a title."""
+    for number, line in enumerate(lines, 1):
+        if sum(cell.strip().isdigit() for cell in _cells(line, separator)) >= 2:
+            raise InputError(f"{rows.name_line(number)}: a request stands above the header; put the header first.")
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator))
 
 
 def _tokens(text: str, separator: str) -> float:
     # Three digits after a mark are thousands in one country and decimals in another. Commas between cells settle it.
     marks = r"[\s'\u2019,]" if separator == "," else r"[\s'\u2019]"
     digits = text.strip()
-    if re.fullmatch(rf"[1-9]\d?\d?({marks}\d\d\d)+(\.\d+)?", digits):
-        digits = re.sub(marks, "", digits)
+    if grouped := re.fullmatch(rf"([1-9]\d?\d?(?:{marks}\d\d\d)+)(?:[.,]0+)?", digits):
+        digits = re.sub(marks, "", grouped[1])
     elif re.fullmatch(r"[1-9]\d?\d?[.,]\d\d\d", digits):
         raise InputError(f"{text!r} may have a thousands separator or decimals; write token counts as plain digits.")
     try:

@@ -1,8 +1,10 @@
 """Mooncake's traces: one JSON object a line, with times in milliseconds and an id for each block of the prompt."""
 
 import json
+import math
 from array import array
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +14,7 @@ from jaxtyping import Float, Int
 from jaxsim.errors import InputError
 from jaxsim.workload.limits import MAX_TOKENS, NameRow, checked_tokens, whole_number
 from jaxsim.workload.requests import Workload, make_workload, packed_ids
-from jaxsim.workload.rows import Rows, plain_name
+from jaxsim.workload.rows import Rows, is_blank_or_comment, plain_name
 
 _plain_key = lru_cache(plain_name)
 
@@ -21,7 +23,7 @@ def read_mooncake(lines: Iterator[str], file_name: str, block_size: int | None) 
     rows, timestamps_ms, hash_ids = Rows(file_name), array("d"), []
     no_ids = array("Q")
     for number, line in enumerate(lines, 1):
-        if not line.strip():
+        if is_blank_or_comment(line):
             continue
         try:
             fields = _fields(line)
@@ -49,7 +51,7 @@ def _fields(line: str) -> dict[str, Any]:
     except (ValueError, RecursionError):
         record = None
     if not isinstance(record, dict):
-        raise InputError(f"{line.strip()!r:.60} is not a complete JSON object; write one request on each line.")
+        raise InputError("the line is not one whole JSON object; write one on each line, with no array around them.")
     fields = {_plain_key(key): value for key, value in record.items()}
     if "chatid" in fields and "parentchatid" in fields:
         raise InputError(
@@ -63,9 +65,11 @@ def _number(fields: dict[str, Any], name: str) -> float:
     value = fields.get(_plain_key(name))
     if value is None:
         raise InputError(f"{name} is missing; every request needs timestamp (ms), input_length and output_length.")
-    if type(value) not in (int, float) or abs(value) > 1e300:
-        raise InputError(f"{name} is {json.dumps(value):.60}; give a finite number, without quotes.")
-    return value
+    if type(value) in (int, float, str):
+        with suppress(ValueError, OverflowError):
+            if math.isfinite(number := float(value)):
+                return number
+    raise InputError(f"{name} is {json.dumps(value):.60}; give a finite number.")
 
 
 def _arrivals_s(timestamps_ms: Float[np.ndarray, " rows"], name_row: NameRow) -> Float[np.ndarray, " rows"]:

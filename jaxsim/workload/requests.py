@@ -1,10 +1,11 @@
 """The requests of one simulation, as a pytree."""
 
 import math
-import operator
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from operator import index
+from typing import Any
 
 import equinox as eqx
 import numpy as np
@@ -101,6 +102,11 @@ def packed_ids(ids: Iterable[int], row: int, name_row: NameRow) -> array:
     if isinstance(ids, array) and ids.typecode == "Q":
         return ids
     try:
-        return array("Q", [operator.index(prefix_id) % 2**64 for prefix_id in ids])
+        return array("Q", [_integer(prefix_id) % 2**64 for prefix_id in ids])
     except TypeError:
         raise InputError(f"{name_row(row)}: the prefix ids are {ids!r:.60}; give a list of integers.") from None
+
+
+def _integer(value: Any) -> int:
+    # From 2**53 on, a float may have rounded two different ids to one.
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else index(value)

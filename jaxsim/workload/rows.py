@@ -30,6 +30,10 @@ class Rows:
         return self.name_line(self.lines[row])
 
 
+def is_blank_or_comment(line: str) -> bool:
+    return not line.strip() or line.lstrip().startswith(("#", "//"))
+
+
 def plain_name(name: str) -> str:
     """A column's name without the case, spaces and punctuation that people vary."""
     return re.sub(r"[\W_]", "", name).lower()

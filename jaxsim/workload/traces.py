@@ -1,5 +1,6 @@
 """Opening a trace file and handing it to the reader of its format."""
 
+import re
 from itertools import chain
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from jaxsim.errors import InputError
 from jaxsim.workload.azure import read_azure
 from jaxsim.workload.mooncake import read_mooncake
 from jaxsim.workload.requests import Workload
+from jaxsim.workload.rows import is_blank_or_comment
 
 
 def read_trace(path: str | Path, block_size: int | None = None) -> Workload:
@@ -19,11 +21,11 @@ def read_trace(path: str | Path, block_size: int | None = None) -> Workload:
             opening = []
             for line in file:
                 opening.append(line)
-                if line.strip():
+                if not is_blank_or_comment(line):
                     break
             else:
                 raise InputError(f"{path} is empty; give an Azure CSV or a Mooncake JSONL trace.")
-            if line.lstrip().startswith("{"):
+            if re.match(r"\s*(\[\s*)?(\{|$)", line):
                 return read_mooncake(chain(opening, file), str(path), block_size)
             return read_azure(chain(opening, file), str(path))
     except OSError as error:
