@@ -1,0 +1,109 @@
+"""Fitting each operator to its rows: where the knots go, and which rows train which module."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from jaxsim.costs import (
+    AttentionCost,
+    AttentionWork,
+    Curve,
+    DecodeAttention,
+    MixedAttention,
+    MoeCost,
+    PrefillAttention,
+    RampPrefill,
+    ReferencePrefill,
+)
+from jaxsim.costs.monotone import Basis, Knots, Sizes
+from jaxsim.fit.solver import UNFITTED, fit_weights
+from jaxsim.step.cost import CHUNK_CACHED, CHUNK_TOKENS, DOUBLINGS
+
+PrefillForm = Literal["ramps", "reference"]
+
+
+def columns(rows: pd.DataFrame, *names: str) -> list[np.ndarray]:
+    return [rows[name].to_numpy() for name in names]
+
+
+def attention_work(rows: pd.DataFrame) -> AttentionWork:
+    return AttentionWork(*columns(rows, *AttentionWork._fields))
+
+
+def fit_curve(rows: pd.DataFrame, knot_ratio: float = 1) -> Curve:
+    size, time_s = columns(rows, "size", "time_s")
+    curve = Curve(UNFITTED, _measured_knots(size, knot_ratio))
+    return fit_weights(curve, curve.basis(size), time_s)
+
+
+def fit_moe(rows: pd.DataFrame) -> MoeCost:
+    assignments, experts, time_s = columns(rows, "assignments", "experts", "time_s")
+    moe = MoeCost(UNFITTED, _measured_knots(experts, ratio=2))
+    return fit_weights(moe, moe.basis(assignments, experts), time_s)
+
+
+def fit_prefill(rows: pd.DataFrame, form: PrefillForm) -> PrefillAttention:
+    tokens, cached, time_s = columns(rows, "tokens", "cached", "time_s")
+    # Knots stay clear of the step tables' endless cells, where the cost must be straight in the context.
+    token_knots = _measured_knots(np.minimum(tokens, CHUNK_TOKENS.top // 2), ratio=1.05)
+    cached_knots = _measured_knots(np.minimum(cached, CHUNK_CACHED.top), ratio=4)
+    prefill: PrefillAttention = (
+        RampPrefill(UNFITTED, token_knots, cached_knots) if form == "ramps" else ReferencePrefill(UNFITTED, token_knots)
+    )
+    return fit_weights(prefill, prefill.basis(tokens, cached), time_s)
+
+
+def fit_attention(rows: pd.DataFrame, prefill: PrefillAttention) -> AttentionCost:
+    """Fit the decode and mixed terms to rows that have decodes."""
+    return AttentionCost(prefill, _fit_decode(rows[rows.tokens == 0]), _fit_mixed(rows[rows.tokens > 0], prefill))
+
+
+def _fit_decode(rows: pd.DataFrame) -> DecodeAttention:
+    work = attention_work(rows)
+    decode = DecodeAttention(UNFITTED, _doubling_knots(work.decodes))
+    basis = _identifiable(lambda longest: decode.basis(work.decodes, work.context_sum, longest), work)
+    return fit_weights(decode, basis, rows.time_s.to_numpy())
+
+
+def _fit_mixed(rows: pd.DataFrame, prefill: PrefillAttention) -> MixedAttention:
+    work, time_s = attention_work(rows), rows.time_s.to_numpy()
+    prefill_s = np.asarray(prefill(work.tokens, work.cached))
+    mixed = MixedAttention(UNFITTED, _doubling_knots(work.decodes), _doubling_knots(work.tokens))
+    basis = _identifiable(
+        lambda longest: mixed.basis(work.decodes, work.context_sum, longest, work.tokens, prefill_s), work
+    )
+    mixed = fit_weights(mixed, basis, time_s)
+    # Where the decodes hide behind the chunk, the prefill's own time is the answer and these weights play no part.
+    for _ in range(2):
+        matters = basis @ np.asarray(mixed.weights) >= prefill_s
+        if matters.any():
+            mixed = fit_weights(mixed, basis[matters], time_s[matters])
+    return mixed
+
+
+def _identifiable(basis_at: Callable[[Sizes], Basis], work: AttentionWork) -> Basis:
+    """Equal contexts cannot tell the longest from the sum. If there are no others, leave the longest out."""
+    basis = basis_at(work.context_max)
+    if (work.context_sum < work.decodes * work.context_max).any():
+        return basis
+    return basis * (basis == basis_at(0 * work.context_max)).all(axis=0)
+
+
+def _measured_knots(sizes: Sizes, ratio: float) -> Knots:
+    """Measured sizes from the least to the greatest, each at least `ratio` times the one before."""
+    least, *others = np.unique(sizes)
+    knots = [least]
+    for size in others:
+        if size >= ratio * knots[-1]:
+            knots.append(size)
+    if others and knots[-1] != others[-1]:
+        knots = [*(knots[:-1] or knots), others[-1]]
+    return tuple(knots)
+
+
+def _doubling_knots(sizes: Sizes) -> Knots:
+    """Powers of 2, which the step tables hold exactly."""
+    low, high = (int(min(size, DOUBLINGS.top)).bit_length() for size in (sizes.min(), sizes.max()))
+    return tuple(2**power for power in range(low - 1, high))

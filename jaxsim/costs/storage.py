@@ -1,0 +1,89 @@
+"""Cost files: versioned JSON."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxsim.costs.attention import AttentionCost, AttentionWork, DecodeAttention, MixedAttention
+from jaxsim.costs.costs import Costs, HeldOutError, Provenance
+from jaxsim.costs.curve import Curve
+from jaxsim.costs.kernels import KernelCosts, MeasuredRange
+from jaxsim.costs.moe import MoeCost
+from jaxsim.costs.prefill import RampPrefill, ReferencePrefill
+from jaxsim.errors import InputError
+from jaxsim.files import write_whole
+from jaxsim.specs import Gpu, ModelShape
+
+FORMAT = "jaxsim-costs"
+VERSION = 1  # Raise it whenever a stored weight changes its meaning.
+
+# The only classes that a file can name.
+_KINDS = {
+    kind.__name__: kind
+    for kind in (
+        *(Costs, ModelShape, Gpu, Provenance, HeldOutError, KernelCosts, MeasuredRange),
+        *(Curve, AttentionCost, RampPrefill, ReferencePrefill, DecodeAttention, MixedAttention, MoeCost),
+    )
+}
+
+
+def save_costs(costs: Costs, path: str | Path) -> None:
+    document = {"format": FORMAT, "version": VERSION, "costs": costs}
+    write_whole(path, json.dumps(document, default=_encode, allow_nan=False) + "\n")
+
+
+def load_costs(path: str | Path) -> Costs:
+    try:
+        document = json.loads(Path(path).read_text(encoding="utf-8"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Give a cost file from `jaxsim fit`.") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not a cost file: {error}. Make one with `jaxsim fit`.") from error
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise InputError(f"{path} is not a cost file. Make one with `jaxsim fit`.")
+    if document.get("version") != VERSION:
+        raise InputError(
+            f"{path} has format version {document.get('version')}, and this jaxsim reads version {VERSION}. "
+            "Upgrade jaxsim, or fit the profile again."
+        )
+    try:
+        costs = _decode(document["costs"])
+        _check(costs)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise InputError(f"{path} is damaged ({error!r}). Fit the profile again.") from error
+    return costs
+
+
+def _encode(value: Any) -> Any:
+    if not dataclasses.is_dataclass(value):
+        return value.tolist()
+    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {"kind": type(value).__name__, **fields}
+
+
+def _decode(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    fields = {int(key) if key.isdecimal() else key: _decode(item) for key, item in value.items()}
+    if "weights" in fields:
+        fields["weights"] = np.array(fields["weights"], dtype=float)
+    return _KINDS[fields.pop("kind")](**fields) if "kind" in fields else fields
+
+
+def _check(costs: Costs) -> None:
+    """Evaluate every module once, so that a wrong number of weights fails here and not in a simulation."""
+    if not (isinstance(costs.gpu, Gpu) and costs.by_degree):
+        raise ValueError("no GPU or no kernels")
+    one = np.ones(1)
+    for kernels in costs.by_degree.values():
+        times_s = [curve(one) for curve in (kernels.layer, kernels.embedding, kernels.head)]
+        times_s.append(kernels.attention(AttentionWork(one, one, one, one, one)))
+        if (kernels.moe is None) != (costs.model.experts == 0):
+            raise ValueError("the MoE costs do not match the model")
+        if kernels.moe is not None:
+            times_s.append(kernels.moe(one, one))
+        if not np.isfinite([*np.concatenate(times_s), *dataclasses.astuple(kernels.measured)]).all():
+            raise ValueError("a number is not finite")

@@ -1,0 +1,12 @@
+"""Helping with a name that was not found."""
+
+import difflib
+from collections.abc import Iterable
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence or two: the nearest of the `known` names, if any is near, and all of them."""
+    spelling = {each.lower(): each for each in known}
+    nearest = difflib.get_close_matches(name.lower(), spelling, n=1, cutoff=0.5)
+    guess = f"Did you mean {spelling[nearest[0]]}? " if nearest else ""
+    return f"{guess}Built in: {', '.join(spelling.values())}."

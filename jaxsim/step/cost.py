@@ -1,0 +1,52 @@
+"""The duration of one step, from a few table lookups. This is what the engine's loop runs."""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jaxsim.costs.attention import context_terms
+from jaxsim.step.batch import Batch
+from jaxsim.step.grid import Grid, row
+
+TOKENS = Grid(bits=6, top=2**14)  # Resolves every 16-token stair up to 2,048.
+SEQUENCES = Grid(bits=4, top=2**10)
+DOUBLINGS = Grid(bits=0, top=2**14)  # Exact for decode and mixed attention, whose knots are powers of 2.
+CHUNK_TOKENS = Grid(bits=2, top=2**16, finest_bits=2)
+CHUNK_CACHED = Grid(bits=0, top=2**14, finest_bits=4)
+
+
+class StepCost(eqx.Module):
+    """Seconds for the whole model. Its shapes are the same for every model, GPU and tensor-parallel size."""
+
+    by_tokens: Float[Array, "token_cells 2"]  # Dense layers, MoE and all-reduces.
+    by_sequences: Float[Array, "sequence_cells 2"]  # The head and the gather of its logits.
+    by_decodes: Float[Array, "doublings entries"]  # The coefficients of decode, then of mixed attention.
+    by_prefill_tokens: Float[Array, "doublings 4"]  # Mixed attention's `chunk_coefficients`.
+    by_chunk: Float[Array, "chunk_cells 4"]  # Bilinear in tokens and cached tokens.
+    prefill_launch_s: Float[Array, ""]
+
+    def chunk_s(self, tokens: Int[ArrayLike, ""], cached: Int[ArrayLike, ""]) -> Float[Array, ""]:
+        """The attention work of one prefill chunk, less the launch that the step's chunks share."""
+        cell = CHUNK_TOKENS.cell(tokens) * CHUNK_CACHED.cells + CHUNK_CACHED.cell(cached)
+        constant, per_token, per_cached, per_pair = row(self.by_chunk, cell)
+        return constant + per_token * tokens + (per_cached + per_pair * tokens) * cached
+
+    def step_s(self, batch: Batch) -> Float[Array, ""]:
+        """The step's duration. Without chunks, it is affine in `context_sum` and `context_max`."""
+        sequences = batch.decodes + batch.chunks
+        (layers_s,) = TOKENS.look_up(self.by_tokens, batch.padded_tokens)
+        (head_s,) = SEQUENCES.look_up(self.by_sequences, sequences)
+        return jnp.where(sequences > 0, layers_s + head_s + self._attention_s(batch), 0.0)
+
+    def _attention_s(self, batch: Batch) -> Float[Array, ""]:
+        terms = context_terms(jnp.asarray(batch.context_sum, float), jnp.asarray(batch.context_max, float))
+        decode_s, per_sum, per_max, mixed_s, *per_term = DOUBLINGS.look_up(self.by_decodes, batch.decodes)
+        decode_s += per_sum * terms[0] + per_max * terms[1]
+
+        prefill_s = self.prefill_launch_s + batch.chunk_s
+        empty_tiles_s, prefill_share = DOUBLINGS.look_up(self.by_prefill_tokens, batch.prefill_tokens)
+        mixed_s += empty_tiles_s * batch.decodes + prefill_share * prefill_s
+        for factor, term in zip(per_term, terms, strict=True):
+            mixed_s += factor * term
+        mixed_s = jnp.maximum(mixed_s, jnp.maximum(prefill_s, decode_s))
+        return jnp.where(batch.chunks > 0, jnp.where(batch.decodes > 0, mixed_s, prefill_s), decode_s)
