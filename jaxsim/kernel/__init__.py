@@ -1,0 +1,7 @@
+"""Event loops with in-place state, compiled by JAX."""
+
+from jaxsim.kernel.launch import launch
+from jaxsim.kernel.links import Links
+from jaxsim.kernel.machine import Machine, Memory, Part, Register
+
+__all__ = ["Links", "Machine", "Memory", "Part", "Register", "launch"]

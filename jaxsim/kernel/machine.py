@@ -1,0 +1,168 @@
+"""Imperative state and control flow that trace to JAX loops which never copy an array.
+
+A program declares its registers and memories on a `Machine`, then changes them inside `when` and `repeat`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Shaped
+
+from jaxsim.kernel.xla_cpu import as_one_function, in_order
+
+Carry = TypeVar("Carry")
+
+
+class Machine:
+    """The mutable cells of one program, while it is being traced.
+
+    In `lockstep` the program is one lane of a `vmap`. JAX would then select over all the state at every branch,
+    which is quadratic in time; instead all lanes take a branch if any does, and the others' writes are masked.
+    """
+
+    def __init__(self, lockstep: bool) -> None:
+        self.cells: list[Array] = []
+        self.active: Bool[Array, ""] | None = jnp.array(True) if lockstep else None
+        self.nested = False
+        self.order = self.new_cell(0)  # Always 0. Each access to an array waits for it and writes it anew.
+
+    def new_cell(self, initial: ArrayLike) -> int:
+        self.cells.append(jnp.asarray(initial, jnp.result_type(initial)))
+        return len(self.cells) - 1
+
+    def when(self, condition: Bool[Array, ""]) -> Callable[[Callable[[], None]], None]:
+        """Decorates the body of an `if`."""
+
+        def run(body: Callable[[], None]) -> None:
+            lanes, taken = self._lanes(condition, self.active)
+            self.cells = lax.cond(taken, lambda cells: self._trace(body, cells, lanes)[0], list, self.cells)
+
+        return run
+
+    def repeat(self, condition: Callable[[Carry], Any], body: Callable[[Carry], Carry], carry: Carry) -> Carry:
+        """`while condition(carry): carry = body(carry)`. The condition may read cells but not change them."""
+
+        def test(cells: list[Array], carry: Carry, lanes: Array | None) -> tuple[Array | None, Array]:
+            return self._lanes(self._trace(lambda: condition(carry), cells, lanes)[1], lanes)
+
+        def advance(state: tuple[list[Array], Carry, Array | None]) -> tuple[list[Array], Carry, Array | None]:
+            cells, carry, lanes = state
+            if lanes is not None:
+                lanes = test(*state)[0]
+            cells, new_carry = self._trace(lambda: body(carry), cells, lanes)
+            return cells, jax.tree.map(lambda new, old: _masked(lanes, new, old), new_carry, carry), lanes
+
+        loop = partial(lax.while_loop, lambda state: test(*state)[1], advance)
+        start = self.cells, carry, self.active
+        self.cells, carry, _ = loop(start) if self.nested or self.active is not None else as_one_function(loop, start)
+        return carry
+
+    def loop(self, condition: Callable[[], Any]) -> Callable[[Callable[[], None]], None]:
+        """Decorates the body of a `while`."""
+        return lambda body: self.repeat(lambda _: condition(), lambda _: body(), None)
+
+    def count(self, stop: Array) -> Callable[[Callable[[Array], None]], None]:
+        """Decorates the body of `for index in range(stop)`."""
+
+        def run(body: Callable[[Array], None]) -> None:
+            def advance(index: Array) -> Array:
+                body(index)
+                return index + 1
+
+            self.repeat(lambda index: index < stop, advance, jnp.int64(0))
+
+        return run
+
+    def read(self, array: Shaped[Array, "rows ..."], index: ArrayLike) -> Array:
+        """One row of an array that the program does not change."""
+        return self.access(_read, array, index)
+
+    def access(self, operation: Callable[[Array, Array], Any], array: Array, index: ArrayLike) -> Any:
+        self.cells[self.order], result = in_order(self.cells[self.order], operation, array, jnp.int64(index))
+        return result
+
+    @staticmethod
+    def _lanes(condition: Array, active: Array | None) -> tuple[Array | None, Array]:
+        """The lanes that take a branch, and whether to take it."""
+        if active is None:
+            return None, condition
+        return active & condition, eqxi.unvmap_any(active & condition)
+
+    def _trace(self, body: Callable[[], Any], cells: list[Array], lanes: Array | None) -> tuple[list[Array], Any]:
+        outer = self.cells, self.active, self.nested
+        self.cells, self.active, self.nested = list(cells), lanes, True
+        result = body()
+        inner = self.cells
+        self.cells, self.active, self.nested = outer
+        return inner, result
+
+
+class Register:
+    """A small value that a `Part` reads and assigns as an attribute."""
+
+    def __init__(self, initial: float) -> None:
+        self.initial = initial
+
+    def __get__(self, part: "Part", owner: type) -> Array:
+        return part.machine.cells[part.register_cells[self]]
+
+    def __set__(self, part: "Part", value: ArrayLike) -> None:
+        cells, cell = part.machine.cells, part.register_cells[self]
+        cells[cell] = _masked(part.machine.active, _like(cells[cell], value), cells[cell])
+
+
+class Part:
+    """A piece of a program. Its `Register` attributes get their cells when it is made, which must be outside loops."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        registers = [value for value in vars(type(self)).values() if isinstance(value, Register)]
+        self.register_cells = {register: machine.new_cell(register.initial) for register in registers}
+
+
+class Memory:
+    """An array whose rows are read and written in place. An index past the end means the last row."""
+
+    def __init__(self, machine: Machine, initial: Shaped[Array, "rows ..."]) -> None:
+        self.machine, self.cell = machine, machine.new_cell(initial)
+
+    @property
+    def array(self) -> Shaped[Array, "rows ..."]:
+        return self.machine.cells[self.cell]
+
+    def __getitem__(self, index: ArrayLike) -> Array:
+        # Handing the array on puts this read before any later write. If XLA could not tell, it would copy the array.
+        self.machine.cells[self.cell], value = self.machine.access(_read_and_hand_on, self.array, index)
+        return value
+
+    def __setitem__(self, index: ArrayLike, value: ArrayLike) -> None:
+        value = _like(self.array, value)
+        if self.machine.active is not None:
+            value = _masked(self.machine.active, value, _like(self.array, self[index]))
+        # A write inside a call would be copied, so it takes its place in the order between two reads.
+        index = index + self.machine.cells[self.machine.order]
+        written = lax.dynamic_update_index_in_dim(self.array, value, index, 0, allow_negative_indices=False)
+        self.machine.cells[self.cell] = written
+        self[index]
+
+
+def _read(array: Array, index: Array) -> Array:
+    row = lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+    return row.astype(jnp.int64) if jnp.issubdtype(row.dtype, jnp.integer) else row
+
+
+def _read_and_hand_on(array: Array, index: Array) -> tuple[Array, Array]:
+    return array, _read(array, index)
+
+
+def _like(cell: Array, value: ArrayLike) -> Array:
+    return lax.convert_element_type(value, cell.dtype)
+
+
+def _masked(lanes: Array | None, new: Array, old: Array) -> Array:
+    return new if lanes is None else jnp.where(lanes, new, old)

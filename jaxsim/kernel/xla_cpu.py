@@ -1,0 +1,54 @@
+"""What XLA's CPU compiler must be told to make an event loop fast. Other compilers ignore the marks."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jaxtyping import Array
+
+State = TypeVar("State")
+
+
+def in_order(token: Array, operation: Callable[..., Any], *arguments: Array) -> tuple[Array, Any]:
+    """A new zero token and `operation(*arguments)`, from a call that nothing is fused or moved across.
+
+    Chaining accesses through the token matters too: newer versions give up on compiling a loop as one function if
+    two of its operations on large arrays could run at once.
+    """
+    return _not_inlined(_call_with_token(token, operation, *arguments))
+
+
+def as_one_function(loop: Callable[[State], State], state: State) -> State:
+    """`loop(state)` compiled as one native function. XLA would dispatch each operation apart, 25 times slower."""
+    traced, shapes = jax.make_jaxpr(loop, return_shape=True)(state)
+
+    @jax.jit
+    def function(constants: list[Array], leaves: list[Array]) -> list[Array]:
+        # XLA aborts if such a function never uses one of its parameters, so all go through a call.
+        constants, leaves = _opaque((constants, leaves))
+        return jax.core.eval_jaxpr(traced.jaxpr, constants, *leaves)
+
+    # XLA gives up on a function with a large copy in it, so each array that changes comes in a buffer of its own.
+    leaves = jax.tree.leaves(state)
+    zeros = _opaque(jnp.zeros(len(leaves), jnp.int8))
+    leaves = [leaf + zeros[index].astype(leaf.dtype) if jnp.ndim(leaf) else leaf for index, leaf in enumerate(leaves)]
+    outputs = set_xla_metadata(function(traced.consts, leaves), xla_cpu_small_call="true", inlineable="false")
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def _opaque(values: Any) -> Any:
+    return _not_inlined(jax.jit(lax.optimization_barrier)(values))
+
+
+@partial(jax.jit, static_argnums=1)
+def _call_with_token(token: Array, operation: Callable[..., Any], *arguments: Array) -> tuple[Array, Any]:
+    return lax.optimization_barrier((token * 2, operation(*arguments)))
+
+
+def _not_inlined(outputs: State) -> State:
+    """Marks the `jit` call that returned `outputs`."""
+    return set_xla_metadata(outputs, inlineable="false")

@@ -1,0 +1,66 @@
+"""Paged KV memory, without and with prefix caching."""
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxsim.kernel import Machine, Part, Register
+from jaxsim.serving.free_queue import FreeQueue
+from jaxsim.serving.scheduler import Scheduler
+from jaxsim.serving.shared_prefixes import Hit, SharedPrefixes
+from jaxsim.workload import PrefixTree
+
+
+class KvCache(Part):
+    """The pool of blocks. Its methods take a request's `tokens` (prompt and generated) and `computed` tokens."""
+
+    free = Register(0)
+
+    def __init__(self, machine: Machine, scheduler: Scheduler, capacity: int, tree: PrefixTree | None) -> None:
+        super().__init__(machine)
+        self.scheduler = scheduler
+        self.free = self.usable = jnp.int64(scheduler.num_gpu_blocks) - 1
+        self.queue = self.shared = None
+        if scheduler.enable_prefix_caching:
+            # Extent r is the blocks that only request r can hit, which it does after a preemption.
+            self.queue = FreeQueue(machine, capacity if tree is None else 2 * capacity + len(tree.parent), self.usable)
+            self.shared = None if tree is None else SharedPrefixes(machine, scheduler, self.queue, tree)
+
+    @property
+    def used(self) -> Array:
+        return self.usable - self.free
+
+    def look_up(self, request: Array, tokens: Array) -> Hit:
+        none = jnp.int64(0)
+        if self.queue is None:
+            return Hit(none, none)
+        self.queue.shrink_to(self.free)
+        hit = Hit(none, none) if self.shared is None else self.shared.look_up(request, tokens)
+        return Hit(hit.blocks + self.queue.cached[request], hit.in_use)
+
+    def claim(self, request: Array, tokens: Array, hit: Hit) -> None:
+        """Hold what `look_up` has just found."""
+        self.free -= hit.blocks - hit.in_use
+        if (queue := self.queue) is not None:
+            own = queue.cached[request]
+            self.machine.when(own > 0)(lambda: queue.take(request, own))
+        if self.shared is not None:
+            self.shared.claim(request, tokens)
+
+    def prefilled(self, request: Array, tokens: Array, completed: Array) -> None:
+        if self.shared is not None:
+            self.shared.add_last_block(request, tokens, completed)
+
+    def release(self, request: Array, tokens: Array, computed: Array, comes_back: Array | None = None) -> None:
+        """Free a request's blocks, deepest first. `tokens` is as it was at admission."""
+        held = self.scheduler.blocks_for(computed)
+        keyed = self.scheduler.full_blocks(computed)
+        shared = jnp.int64(0) if self.shared is None else jnp.minimum(self.shared.blocks(request), keyed)
+        self.free += held - shared
+        if self.queue is None:
+            return
+        kept = 0 if comes_back is None else jnp.where(comes_back, keyed - shared, 0)
+        self.queue.push_blank(held - shared - kept)
+        if comes_back is not None:
+            self.queue.push(request, jnp.asarray(kept))
+        if self.shared is not None:
+            self.free += self.shared.release(request, tokens, keyed)

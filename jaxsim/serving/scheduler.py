@@ -1,0 +1,80 @@
+"""The settings of vLLM's scheduler, and what follows from them alone."""
+
+from enum import IntEnum
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Int
+
+MAX_NUM_SEQS = 16_384
+MAX_BLOCK_SIZE = 1_024
+LARGEST_GRAPH_TOKENS = 512
+
+
+class Failure(IntEnum):
+    """Why a request was not served."""
+
+    NONE = 0
+    EMPTY = 1
+    TOO_LONG = 2
+    EXCEEDS_KV = 3
+    INVALID_SETTINGS = 4
+
+
+class Scheduler(eqx.Module):
+    """`vllm serve`'s flags of the same names. The limits can sit on a `vmap` axis; a static field recompiles."""
+
+    max_num_seqs: Int[ArrayLike, ""]
+    max_num_batched_tokens: Int[ArrayLike, ""]
+    num_gpu_blocks: Int[ArrayLike, ""]  # One of them is a placeholder.
+    max_model_len: Int[ArrayLike, ""]
+    long_prefill_token_threshold: Int[ArrayLike, ""] | None = None
+    enable_chunked_prefill: Bool[ArrayLike, ""] = True
+    enforce_eager: Bool[ArrayLike, ""] = False
+    block_size: int = eqx.field(static=True, default=16)
+    enable_prefix_caching: bool = eqx.field(static=True, default=True)
+    async_scheduling: bool = eqx.field(static=True, default=True)
+
+    def rules(self) -> list[tuple[Bool[ArrayLike, ""], str]]:
+        """What must hold for the engine to start, each with the remedy if it does not."""
+        seqs, budget, threshold = self.max_num_seqs, self.max_num_batched_tokens, self.long_prefill_token_threshold
+        return [
+            ((seqs >= 1) & (seqs <= MAX_NUM_SEQS), f"max_num_seqs must be from 1 to {MAX_NUM_SEQS:,}."),
+            (budget >= seqs, "max_num_batched_tokens must be at least max_num_seqs; raise one or lower the other."),
+            (self.num_gpu_blocks >= 2, "The KV cache needs at least 2 blocks, since one is a placeholder."),
+            (self.max_model_len >= 2, "max_model_len must be at least 2."),
+            (1 <= self.block_size <= MAX_BLOCK_SIZE, f"block_size must be from 1 to {MAX_BLOCK_SIZE:,}."),
+            (threshold is None or threshold >= 1, "long_prefill_token_threshold must be positive, or left off."),
+            (
+                self.enable_chunked_prefill | (budget >= self.max_model_len),
+                "Without chunked prefill, max_num_batched_tokens must be at least max_model_len.",
+            ),
+        ]
+
+    def failures(self, prompt_tokens: Int[Array, " n"], output_tokens: Int[Array, " n"]) -> Int[Array, " n"]:
+        """The `Failure` of each request: those that could never finish are turned away when they are sent."""
+        tokens = prompt_tokens.astype(jnp.int64) + output_tokens
+        causes = {
+            Failure.INVALID_SETTINGS: ~jnp.all(jnp.array([holds for holds, _ in self.rules()])),
+            Failure.EMPTY: (prompt_tokens < 1) | (output_tokens < 1),
+            Failure.TOO_LONG: tokens > self.max_model_len,
+            Failure.EXCEEDS_KV: self.blocks_for(tokens - 1) > self.num_gpu_blocks - 1,
+        }
+        failure = jnp.zeros(tokens.shape, jnp.int8)
+        for cause, applies in reversed(causes.items()):
+            failure = jnp.where(applies, jnp.int8(cause), failure)
+        return failure
+
+    def full_blocks(self, tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+        return lax.div(tokens, jnp.int64(self.block_size))
+
+    def blocks_for(self, tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+        return self.full_blocks(tokens + (self.block_size - 1))
+
+    def padded_tokens(self, tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+        """A step's tokens, rounded up to the next CUDA graph if one that large is captured."""
+        spacing = jnp.where(tokens > 248, 16, jnp.where(tokens > 4, 8, jnp.where(tokens > 2, 4, 1)))
+        graph = (tokens + spacing - 1) & -spacing
+        largest = jnp.minimum(jnp.minimum(2 * self.max_num_seqs, self.max_num_batched_tokens), LARGEST_GRAPH_TOKENS)
+        return jnp.where((graph > largest) | self.enforce_eager, tokens, graph)

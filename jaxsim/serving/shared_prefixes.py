@@ -1,0 +1,106 @@
+"""The cached state of the prompt prefixes that several requests share."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxsim.kernel import Machine, Memory
+from jaxsim.serving.free_queue import FreeQueue
+from jaxsim.serving.scheduler import Scheduler
+from jaxsim.workload import PrefixTree
+
+Total = TypeVar("Total")
+
+
+class Hit(NamedTuple):
+    blocks: Int[Array, ""]
+    in_use: Int[Array, ""]  # Those of them that a running request holds, which cost no free block.
+
+
+class SharedPrefixes:
+    """One reference count and one extent for each node of the workload's prefix tree, so no work is done per block.
+
+    Three facts allow this. A block is never evicted before the blocks that follow it, so a hit is the sum of what is
+    cached along a path. Nobody is admitted while a prefill is unfinished, so a whole path can be marked cached at
+    admission. And only one block is ever computed while it is cached: the last of a wholly shared prompt, which is
+    a node of its own. Such a node has a list of copies, and lookups take the oldest that survives.
+    """
+
+    def __init__(self, machine: Machine, scheduler: Scheduler, queue: FreeQueue, tree: PrefixTree) -> None:
+        self.machine, self.scheduler, self.queue, self.tree = machine, scheduler, queue, tree
+        self.requests, nodes = len(tree.leaf), len(tree.parent)
+        extents = 2 * self.requests + nodes
+        # Extents: each request's private blocks, then each request's copy of its last block, then the nodes.
+        node_extents = jnp.arange(2 * self.requests, extents, dtype=jnp.int32)
+        self.oldest_copy, self.newest_copy = Memory(machine, node_extents), Memory(machine, node_extents)
+        self.next_copy = Memory(machine, jnp.zeros(extents, jnp.int32))
+        self.references = Memory(machine, jnp.zeros(extents, jnp.int32))
+
+    def blocks(self, request: Array) -> Array:
+        """How many of the request's blocks lie in the tree."""
+        return self._end_block(self.machine.read(self.tree.leaf, request))
+
+    def look_up(self, request: Array, tokens: Array) -> Hit:
+        def visit(node: Array, first_block: Array, end_block: Array, hit: Hit) -> Hit:
+            def superseded(copy: Array) -> Array:
+                return (self.queue.cached[copy] == 0) & (self.next_copy[copy] > 0)
+
+            extent = self.machine.repeat(superseded, lambda copy: self.next_copy[copy], self.oldest_copy[node])
+            self.oldest_copy[node] = extent
+            cached = self.queue.cached[extent]
+            return Hit(hit.blocks + cached, hit.in_use + jnp.where(self.references[extent] > 0, cached, 0))
+
+        return self._climb(self._deepest_hittable(request, tokens), visit, Hit(jnp.int64(0), jnp.int64(0)))
+
+    def claim(self, request: Array, tokens: Array) -> None:
+        def visit(node: Array, first_block: Array, end_block: Array, _: None) -> None:
+            extent = self.oldest_copy[node]
+            references, cached = self.references[extent], self.queue.cached[extent]
+            self.machine.when((references == 0) & (cached > 0))(lambda: self.queue.take(extent, cached))
+            self.references[extent], self.queue.cached[extent] = references + 1, end_block - first_block
+
+        self._climb(self._deepest_hittable(request, tokens), visit, None)
+
+    def add_last_block(self, request: Array, tokens: Array, prefill_ends: Array) -> None:
+        @self.machine.when(prefill_ends & self._recomputes_leaf(request, tokens))
+        def _() -> None:
+            leaf, copy = self.machine.read(self.tree.leaf, request), self.requests + request
+            self.next_copy[self.newest_copy[leaf]], self.newest_copy[leaf] = copy, copy
+            self.references[copy] = self.queue.cached[copy] = 1
+
+    def release(self, request: Array, tokens: Array, keyed_blocks: Array) -> Array:
+        """Drop the request's references; returns how many blocks that frees."""
+        leaf, own_copy = self.machine.read(self.tree.leaf, request), self._recomputes_leaf(request, tokens)
+
+        def visit(node: Array, first_block: Array, end_block: Array, freed: Array) -> Array:
+            extent = jnp.where(own_copy & (node == leaf), self.requests + request, self.oldest_copy[node])
+            references = self.references[extent] - 1
+            self.references[extent] = references
+            # A preempted prefill has computed less than it claimed.
+            blocks = jnp.clip(keyed_blocks, first_block, end_block) - first_block
+            self.machine.when(references == 0)(lambda: self.queue.push(extent, blocks))
+            return freed + jnp.where(references == 0, blocks, 0)
+
+        start = jnp.where(keyed_blocks >= self.blocks(request), leaf, self._deepest_hittable(request, tokens))
+        return self._climb(start, visit, jnp.int64(0))
+
+    def _end_block(self, node: Array) -> Array:
+        return self.scheduler.full_blocks(self.machine.read(self.tree.end_tokens, node))
+
+    def _recomputes_leaf(self, request: Array, tokens: Array) -> Array:
+        """Whether the tree's last block holds the last token, which must be computed for its logits."""
+        return self.blocks(request) * self.scheduler.block_size == tokens
+
+    def _deepest_hittable(self, request: Array, tokens: Array) -> Array:
+        leaf = self.machine.read(self.tree.leaf, request)
+        return jnp.where(self._recomputes_leaf(request, tokens), self.machine.read(self.tree.parent, leaf), leaf)
+
+    def _climb(self, start: Array, visit: Callable[[Array, Array, Array, Total], Total], total: Total) -> Total:
+        def up(carry: tuple[Array, Total]) -> tuple[Array, Total]:
+            node, total = carry
+            parent = self.machine.read(self.tree.parent, node)
+            return parent, visit(node, self._end_block(parent), self._end_block(node), total)
+
+        return self.machine.repeat(lambda carry: carry[0] > 0, up, (start, total))[1]

@@ -1,0 +1,74 @@
+"""Inter-token latencies, pooled over all requests in a fixed amount of memory."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxsim.kernel import Machine, Memory, Part, Register
+
+# Bins are the leading bits of a float: 512 to each doubling, from 4 microseconds to 4.5 hours.
+_DROPPED_BITS = 52 - 9
+_FIRST_BIN = (1023 - 18) << 9
+BINS = 32 << 9
+
+
+class TokenGaps(NamedTuple):
+    count: Float[Array, ""]
+    sum_s: Float[Array, ""]
+    sum_s2: Float[Array, ""]
+    least_s: Float[Array, ""]
+    most_s: Float[Array, ""]
+    density_steps: Float[Array, " bins"]  # The change in gaps per second of width, from each bin to the next.
+
+    def percentiles_s(self, fractions: Float[Array, " k"]) -> Float[Array, " k"]:
+        """Each within 0.2% of the exact value."""
+        edges_s = _edge_s(jnp.arange(BINS + 1))
+        up_to = jnp.cumsum(jnp.cumsum(self.density_steps)[:-1] * jnp.diff(edges_s))
+        edges_s = jnp.clip(edges_s, self.least_s, self.most_s).at[-1].set(self.most_s)
+
+        def ranked_s(rank: Array) -> Array:
+            index = jnp.minimum(jnp.searchsorted(up_to, rank + 0.5), BINS - 1)
+            return (edges_s[index] + edges_s[index + 1]) / 2
+
+        rank = fractions * (self.count - 1)
+        below_s, above_s = ranked_s(jnp.stack([jnp.floor(rank), jnp.ceil(rank)]))
+        return jnp.where(self.count > 0, below_s + (rank - jnp.floor(rank)) * (above_s - below_s), 0.0)
+
+
+class GapCounter(Part):
+    count = Register(0.0)
+    sum_s = Register(0.0)
+    sum_s2 = Register(0.0)
+    least_s = Register(jnp.inf)
+    most_s = Register(0.0)
+
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine)
+        self.density_steps = Memory(machine, jnp.zeros(BINS + 1))
+
+    def add(self, requests: Array | int, first_s: Array, growth_s: Array | float = 0.0, steps: Array | int = 1) -> None:
+        """Each of `requests` sees `steps` gaps, which start at `first_s` and grow evenly."""
+        count, last_s = requests * steps * 1.0, first_s + growth_s * (steps - 1)
+        mean_s = (first_s + last_s) / 2
+        self.count += count
+        self.sum_s += count * mean_s
+        self.sum_s2 += count * (mean_s**2 + growth_s**2 * (steps**2 - 1) / 12)
+        self.least_s = jnp.where(count > 0, jnp.minimum(self.least_s, first_s), self.least_s)
+        self.most_s = jnp.where(count > 0, jnp.maximum(self.most_s, last_s), self.most_s)
+        low, high = _bin(first_s), _bin(last_s) + 1
+        density = count / (_edge_s(high) - _edge_s(low))
+        self.density_steps[low] += density
+        self.density_steps[high] -= density
+
+    def result(self) -> TokenGaps:
+        return TokenGaps(self.count, self.sum_s, self.sum_s2, self.least_s, self.most_s, self.density_steps.array)
+
+
+def _bin(gap_s: Float[Array, ""]) -> Int[Array, ""]:
+    return jnp.clip((lax.bitcast_convert_type(gap_s, jnp.int64) >> _DROPPED_BITS) - _FIRST_BIN, 0, BINS - 1)
+
+
+def _edge_s(index: Int[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return lax.bitcast_convert_type((index + _FIRST_BIN) << _DROPPED_BITS, jnp.float64)
