@@ -1,5 +1,6 @@
 """Reading LLMServingSim's profiles: `meta.yaml`, and a `tpN` folder of CSV files for each tensor-parallel size."""
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,9 @@ _ATTENTION_SIZES = ["prefill_chunk", "kv_prefill", "n_decode", "kv_decode"]
 _RECORDED = ("model", "gpu", "variant", "vllm_version", "cuda_version", "profiler_version", "profiled_at")
 
 
-def read_profiles(folders: list[Path], model: ModelShape | None, gpu_memory_bytes: int | None) -> Profile:
+def read_profiles(
+    folders: list[Path], model: ModelShape | None, gpu_memory_bytes: int | None, use_skew: bool
+) -> Profile:
     """Join profiles of one model on one GPU, each with tensor-parallel sizes of its own."""
     metas = [_read_meta(folder / "meta.yaml") for folder in folders]
     model = model or load_model(metas[0]["model"])
@@ -41,7 +44,7 @@ def read_profiles(folders: list[Path], model: ModelShape | None, gpu_memory_byte
             model.check_tensor_parallel_size(degree)
             if degree in by_degree:
                 raise InputError(f"{path} repeats tensor-parallel size {degree}. Give one profile of each size.")
-            by_degree[degree] = _read_shard(path, model, provenance)
+            by_degree[degree] = _read_shard(path, model, provenance, use_skew)
     return Profile(model, _gpu(metas[0]["hardware"], gpu_memory_bytes), provenance, dict(sorted(by_degree.items())))
 
 
@@ -77,10 +80,10 @@ def _gpu(name: str, memory_bytes: int | None) -> Gpu:
         if memory_bytes is None:
             raise InputError(f"{error} For another, give its memory, such as --gpu-memory 48GiB.") from error
         return Gpu(name.lower(), memory_bytes)
-    return Gpu(known.name, memory_bytes or known.memory_bytes, known.link_bandwidth_bytes_per_s, known.link_latency_s)
+    return known if memory_bytes is None else dataclasses.replace(known, memory_bytes=memory_bytes)
 
 
-def _read_shard(folder: Path, model: ModelShape, provenance: Provenance) -> Measurements:
+def _read_shard(folder: Path, model: ModelShape, provenance: Provenance, use_skew: bool) -> Measurements:
     needed = [
         *_ONCE_A_STEP,
         "layernorm",
@@ -95,7 +98,7 @@ def _read_shard(folder: Path, model: ModelShape, provenance: Provenance) -> Meas
         layer=_total(dense_s.drop(columns=_ONCE_A_STEP), {"layernorm": 2}),
         embedding=_total(dense_s[_ONCE_A_STEP], {}),
         head=_total(head_s, {}),
-        attention=_read_attention(folder, provenance),
+        attention=_read_attention(folder, provenance, use_skew),
         moe=_read_moe(folder / "moe.csv", model, provenance) if has_moe else None,
     )
 
@@ -118,7 +121,7 @@ def _total(operators_s: pd.DataFrame, repeats: Mapping[str, int]) -> pd.DataFram
     return pd.DataFrame({"size": operators_s.index, "time_s": time_s})
 
 
-def _read_attention(folder: Path, provenance: Provenance) -> pd.DataFrame:
+def _read_attention(folder: Path, provenance: Provenance, use_skew: bool) -> pd.DataFrame:
     path = folder / "attention.csv"
     table = Table(path, provenance, sizes=_ATTENTION_SIZES, times=["time_us"])
     table.drop(table.rows.prefill_chunk + table.rows.n_decode == 0, "no work")
@@ -132,7 +135,7 @@ def _read_attention(folder: Path, provenance: Provenance) -> pd.DataFrame:
         if equal[context][is_kind].nunique() < 2:
             raise InputError(f"{path} needs {kind} rows at two or more values of {context}, to give a slope.")
     rows = _attention_rows(equal, equal.n_decode * equal.kv_decode, equal.time_us)
-    if not (folder / "skew.csv").exists():
+    if not (use_skew and (folder / "skew.csv").exists()):
         return rows
     return pd.concat([rows, _read_skew(folder / "skew.csv", equal, provenance)], ignore_index=True)
 

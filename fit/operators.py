@@ -23,6 +23,11 @@ from jaxsim.step.cost import CHUNK_CACHED, CHUNK_TOKENS, DOUBLINGS
 
 PrefillForm = Literal["ramps", "reference"]
 
+# Decode time is straight in the context only from about here, but the engine needs one line. It is fitted where
+# attention is a real part of the step; shorter contexts only settle what longer ones leave open.
+STRAIGHT_FROM_CONTEXT = 512
+_SHORT_CONTEXT_IMPORTANCE = 1e-3
+
 
 def columns(rows: pd.DataFrame, *names: str) -> list[np.ndarray]:
     return [rows[name].to_numpy() for name in names]
@@ -48,7 +53,7 @@ def fit_prefill(rows: pd.DataFrame, form: PrefillForm) -> PrefillAttention:
     tokens, cached, time_s = columns(rows, "tokens", "cached", "time_s")
     # Knots stay clear of the step tables' endless cells, where the cost must be straight in the context.
     token_knots = _measured_knots(np.minimum(tokens, CHUNK_TOKENS.top // 2), ratio=1.05)
-    cached_knots = _measured_knots(np.minimum(cached, CHUNK_CACHED.top), ratio=4)
+    cached_knots = _measured_knots(np.minimum(cached, CHUNK_CACHED.top), ratio=8)
     prefill: PrefillAttention = (
         RampPrefill(UNFITTED, token_knots, cached_knots) if form == "ramps" else ReferencePrefill(UNFITTED, token_knots)
     )
@@ -64,7 +69,8 @@ def _fit_decode(rows: pd.DataFrame) -> DecodeAttention:
     work = attention_work(rows)
     decode = DecodeAttention(UNFITTED, _doubling_knots(work.decodes))
     basis = _identifiable(lambda longest: decode.basis(work.decodes, work.context_sum, longest), work)
-    return fit_weights(decode, basis, rows.time_s.to_numpy())
+    importance = np.where(work.context_sum >= STRAIGHT_FROM_CONTEXT * work.decodes, 1, _SHORT_CONTEXT_IMPORTANCE)
+    return fit_weights(decode, basis, rows.time_s.to_numpy(), importance)
 
 
 def _fit_mixed(rows: pd.DataFrame, prefill: PrefillAttention) -> MixedAttention:

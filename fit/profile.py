@@ -12,7 +12,16 @@ from jaxsim.errors import InputError
 from jaxsim.fit.holdout import held_out_errors, summarise
 from jaxsim.fit.llmservingsim import read_profiles
 from jaxsim.fit.measurements import Measurements, Profile
-from jaxsim.fit.operators import PrefillForm, attention_work, columns, fit_attention, fit_curve, fit_moe, fit_prefill
+from jaxsim.fit.operators import (
+    STRAIGHT_FROM_CONTEXT,
+    PrefillForm,
+    attention_work,
+    columns,
+    fit_attention,
+    fit_curve,
+    fit_moe,
+    fit_prefill,
+)
 from jaxsim.specs import ModelShape, load_model
 
 _FOLDS = 5
@@ -24,12 +33,13 @@ def fit_profile(
     *,
     gpu_memory_bytes: int | None = None,
     prefill_form: PrefillForm = "ramps",
+    use_skew: bool = True,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Costs:
     """Fit the profiles of one model on one GPU. The result's `held_out` holds the cross-validated errors.
 
     `model` defaults to the one that the profile names. `gpu_memory_bytes` is needed for a GPU that is not built in.
-    `progress` is told of each stage as it starts.
+    Without `use_skew`, batches of unequal contexts are left out. `progress` is told of each stage as it starts.
     """
     folders = [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
     if not folders:
@@ -37,7 +47,8 @@ def fit_profile(
     if prefill_form not in get_args(PrefillForm):
         raise InputError(f"Unknown prefill form {prefill_form!r}. Choose {' or '.join(get_args(PrefillForm))}.")
     progress("Reading the profile")
-    profile = read_profiles(folders, load_model(model) if isinstance(model, str | Path) else model, gpu_memory_bytes)
+    shape = load_model(model) if isinstance(model, str | Path) else model
+    profile = read_profiles(folders, shape, gpu_memory_bytes, use_skew)
 
     by_degree, held_out = {}, {}
     for degree, rows in profile.by_degree.items():
@@ -105,6 +116,7 @@ def _cross_validate(rows: Measurements, kernels: KernelCosts, form: PrefillForm)
     errors = {
         "prefill": prefill,
         "decode": decode[~unequal & ~mixed],
+        "long_decode": decode[~unequal & ~mixed & (scored.context_max >= STRAIGHT_FROM_CONTEXT)],
         "mixed": decode[~unequal & mixed],
         "all_attention": pd.concat([prefill, decode[~unequal]]) if len(prefill) and len(decode) else decode[:0],
         "skew": decode[unequal],

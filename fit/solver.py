@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxsim.costs import MonotoneCost
 from jaxsim.costs.monotone import Basis
@@ -20,10 +20,13 @@ _SIZE_BUCKET = 80  # Problems are padded to a multiple of this, so that a few co
 UNFITTED: Any = np.zeros(0)  # The weights of a module that is needed only for its basis.
 
 
-def fit_weights(module: _Cost, basis: Basis, time_s: Float[np.ndarray, " rows"]) -> _Cost:
+def fit_weights(
+    module: _Cost, basis: Basis, time_s: Float[np.ndarray, " rows"], importance: Float[ArrayLike, "*#rows"] = 1.0
+) -> _Cost:
     """`module` with the weights that bring `basis @ weights` nearest to `time_s`, in mean squared relative error."""
-    relative = basis / time_s[:, None]
-    gram, target = relative.T @ relative, relative.sum(axis=0)
+    row_scale = np.sqrt(np.broadcast_to(importance, time_s.shape))
+    relative = basis * (row_scale / time_s)[:, None]
+    gram, target = relative.T @ relative, row_scale @ relative
     # Functions differ in size by many orders. Scaled to unit norm, one step length suits them all.
     norms = np.sqrt(np.diag(gram))
     scales = np.divide(1, norms, out=np.zeros_like(norms), where=norms > 0)

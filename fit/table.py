@@ -1,10 +1,10 @@
 """Reading a CSV of measured times, and accounting for every row that is left out."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from jaxsim.costs import Provenance
@@ -44,12 +44,13 @@ class Table:
             is_size = column in sizes
             good = numbers.between(0, 2**31) & (numbers % 1 == 0) if is_size else numbers.notna() | rows[column].isna()
             if not good.all():
-                line, expected = good.idxmin(), "a whole number of at least 0" if is_size else "a number"
-                raise InputError(f"{path}, line {line}: {column} is '{rows[column][line]}'; it must be {expected}.")
+                line, cell = next(iter(rows[column][~good].fillna("").items()))
+                expected = "a whole number of at least 0" if is_size else "a number"
+                raise InputError(f"{path}, line {line}: {column} is '{cell}'; it must be {expected}.")
             rows[column] = numbers.astype(int) if is_size else numbers
         self.drop(rows[list(labels)].isna().any(axis=1), "no name")
         measured = self.rows[list(times)]
-        self.drop(~(np.isfinite(measured) & (measured > 0)).all(axis=1), "no positive time")
+        self.drop(~((measured > 0) & (measured < math.inf)).all(axis=1), "no positive time")
 
     def drop(self, unusable: pd.Series, reason: str) -> None:
         if unusable.any():

@@ -1,6 +1,6 @@
 """Attention for a whole step: decodes of unequal contexts, alone or beside prefill chunks."""
 
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import numpy as np
@@ -18,7 +18,8 @@ _SPILL_TOKENS = (2**17, 2**18, 2**19)
 
 def context_terms(context_sum: _Context, context_max: _Context) -> tuple[_Context, ...]:
     """What attention is linear in, besides a constant. Steps of decodes alone use only the first two."""
-    return context_sum, context_max, *((context_sum - spill).clip(min=0) for spill in _SPILL_TOKENS)
+    spilled: list[Any] = [(context_sum - spill).clip(min=0) for spill in _SPILL_TOKENS]
+    return context_sum, context_max, *spilled
 
 
 def _by_decodes(decodes: Sizes, knots: Knots, terms: int) -> Float[np.ndarray, "*rows terms functions"]:

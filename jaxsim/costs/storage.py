@@ -67,7 +67,7 @@ def _encode(value: Any) -> Any:
 def _decode(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    fields = {int(key) if key.isdecimal() else key: _decode(item) for key, item in value.items()}
+    fields: dict[Any, Any] = {int(key) if key.isdecimal() else key: _decode(item) for key, item in value.items()}
     if "weights" in fields:
         fields["weights"] = np.array(fields["weights"], dtype=float)
     return _KINDS[fields.pop("kind")](**fields) if "kind" in fields else fields
