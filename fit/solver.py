@@ -15,7 +15,9 @@ from jaxsim.costs.monotone import Basis
 _Cost = TypeVar("_Cost", bound=MonotoneCost)
 
 _STEPS = 3000
-_SIZE_BUCKET = 80  # Problems are padded to a multiple of this, so that a few compilations serve them all.
+# Problems are padded with zeros, so that a few compilations serve them all.
+_LEAST_ROWS = 512
+_COLUMN_BUCKET = 80
 
 UNFITTED: Any = np.zeros(0)  # The weights of a module that is needed only for its basis.
 
@@ -24,20 +26,28 @@ def fit_weights(
     module: _Cost, basis: Basis, time_s: Float[np.ndarray, " rows"], importance: Float[ArrayLike, "*#rows"] = 1.0
 ) -> _Cost:
     """`module` with the weights that bring `basis @ weights` nearest to `time_s`, in mean squared relative error."""
-    row_scale = np.sqrt(np.broadcast_to(importance, time_s.shape))
-    relative = basis * (row_scale / time_s)[:, None]
-    gram, target = relative.T @ relative, row_scale @ relative
-    # Functions differ in size by many orders. Scaled to unit norm, one step length suits them all.
-    norms = np.sqrt(np.diag(gram))
-    scales = np.divide(1, norms, out=np.zeros_like(norms), where=norms > 0)
-    padding = (0, -len(scales) % _SIZE_BUCKET)
-    scaled = _descend(np.pad(gram * np.outer(scales, scales), padding), np.pad(target * scales, padding))
-    return dataclasses.replace(module, weights=np.asarray(scaled)[: len(scales)] * scales)
+    rows, functions = basis.shape
+    row_scale = np.sqrt(np.broadcast_to(importance, rows))
+    system = np.zeros((max(_LEAST_ROWS, 2 ** rows.bit_length()), (functions // _COLUMN_BUCKET + 1) * _COLUMN_BUCKET))
+    system[:rows, :functions] = basis * (row_scale / time_s)[:, None]
+    system[:rows, -1] = row_scale
+    weights = _descend(_column_products(system))
+    return dataclasses.replace(module, weights=np.asarray(weights)[:functions])
 
 
 @jax.jit
-def _descend(gram: Float[Array, "n n"], target: Float[Array, " n"]) -> Float[Array, " n"]:
-    """Minimise `w @ gram @ w / 2 - target @ w` over `w >= 0`, with Nesterov's momentum and restarts (FISTA)."""
+def _column_products(system: Float[Array, "rows columns"]) -> Float[Array, "columns columns"]:
+    # Not with NumPy, whose BLAS threads spin: on a busy machine that made the whole fit five times slower.
+    return system.T @ system
+
+
+@jax.jit
+def _descend(products: Float[Array, "columns columns"]) -> Float[Array, " columns-1"]:
+    """The weights of at least 0 that best sum the other columns to the last, by Nesterov's method (FISTA)."""
+    # Functions differ in size by many orders. Scaled to unit norm, one step length suits them all.
+    norms = jnp.sqrt(jnp.diag(products)[:-1])
+    scales = jnp.where(norms > 0, 1 / norms, 0)
+    gram, target = products[:-1, :-1] * jnp.outer(scales, scales), products[-1, :-1] * scales
     optimiser = optax.sgd(1 / gram.sum(axis=1).max())  # A row sum bounds the largest curvature.
     start = jnp.zeros_like(target)
     state = optimiser.init(start)
@@ -49,4 +59,4 @@ def _descend(gram: Float[Array, "n n"], target: Float[Array, " n"]) -> Float[Arr
         streak = jnp.where((ahead - moved) @ (moved - weights) > 0, 0.0, streak + 1)  # Restart on going uphill.
         return moved, optax.incremental_update(moved, weights, 1 + streak / (streak + 3)), streak
 
-    return jax.lax.fori_loop(0, _STEPS, step, (start, start, jnp.zeros(())))[0]
+    return jax.lax.fori_loop(0, _STEPS, step, (start, start, jnp.zeros(())))[0] * scales

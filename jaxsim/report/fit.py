@@ -38,7 +38,7 @@ def fit_summary(costs: Costs) -> dict[str, Any]:
 
 
 def print_fit(costs: Costs) -> None:
-    console = Console(highlight=False, markup=False)
+    console = Console(highlight=False, markup=False, soft_wrap=True)
     for degree, kernels in costs.by_degree.items():
         table = Table(title=f"{costs.model.name} on {costs.gpu.name}, TP {degree}", box=box.SIMPLE_HEAD)
         table.add_column("Held-out error")
@@ -48,7 +48,7 @@ def print_fit(costs: Costs) -> None:
             if error := costs.held_out[degree].get(name):
                 percents = (error.mean_percent, error.p90_percent, error.worst_percent)
                 table.add_row(label, f"{error.rows:,}", *(f"{percent:.1f}%" for percent in percents))
-            elif name != "moe" or costs.model.experts:
+            elif name != "moe" or (kernels.moe is not None and kernels.moe.shards == 1):
                 table.add_row(label, "too few")
         console.print(table)
         measured = kernels.measured

@@ -11,7 +11,7 @@ from jaxsim.step.grid import Grid, row
 TOKENS = Grid(bits=6, top=2**14)  # Resolves every 16-token stair up to 2,048.
 SEQUENCES = Grid(bits=4, top=2**10)
 DOUBLINGS = Grid(bits=0, top=2**14)  # Exact for decode and mixed attention, whose knots are powers of 2.
-CHUNK_TOKENS = Grid(bits=2, top=2**16, finest_bits=2)
+CHUNK_TOKENS = Grid(bits=4, top=2**16, finest_bits=4)  # Any coarser, and the table adds to the fit's error.
 CHUNK_CACHED = Grid(bits=0, top=2**14, finest_bits=4)
 
 

@@ -1,0 +1,206 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import synthetic_profile as laws
+import typer
+from scipy.optimize import nnls
+from synthetic_profile import MOE_CONFIG, write_profile
+from typer.testing import CliRunner
+
+from jaxsim.cli.fit import fit as fit_command
+from jaxsim.costs import AttentionWork, ReferencePrefill, builtin_costs, load_costs, outside_measured_range
+from jaxsim.errors import InputError
+from jaxsim.fit import fit_profile, operators
+from jaxsim.fit.holdout import held_out_errors
+from jaxsim.fit.solver import fit_weights
+from jaxsim.specs import default_limits
+
+# The most leave-one-context-out prefill error allowed, in percent.
+REAL_PROFILES = {"rtx4090-llama-3.1-8b": 3.5, "rtxpro6000-llama-3.1-8b": 2.5, "rtxpro6000-qwen3-30b-a3b": 2.5}
+# Off the profile's grid: prefill, equal and unequal decodes, and a mixed step.
+WORK = AttentionWork(
+    *np.array([(200, 3000, 0, 0, 0), (0, 0, 12, 9000, 750), (0, 0, 12, 9000, 3000), (100, 700, 20, 30000, 4000)]).T
+)
+
+
+def fit(folder, **options):
+    return fit_profile(folder, folder / "model", **options)
+
+
+def rewrite(path, change):
+    change(pd.read_csv(path)).to_csv(path, index=False)
+
+
+@pytest.fixture
+def profile(tmp_path):
+    return write_profile(tmp_path / "tiny")
+
+
+@pytest.fixture(scope="module")
+def moe_costs(tmp_path_factory):
+    return fit(write_profile(tmp_path_factory.mktemp("moe"), MOE_CONFIG, degrees=(1, 2)))
+
+
+@pytest.mark.parametrize("form", ["ramps", "reference"])
+def test_the_fit_recovers_the_laws_behind_a_profile(profile, form):
+    kernels = fit(profile, prefill_form=form).by_degree[1]
+    assert isinstance(kernels.attention.prefill, ReferencePrefill) == (form == "reference")
+    expected_us = [laws.attention_us(*step) for step in zip(*WORK, strict=True)]
+    assert kernels.attention(WORK) * 1e6 == pytest.approx(expected_us, rel=0.005)
+    tokens = np.array([3, 128, 129, 500])
+    assert kernels.layer(tokens) * 1e6 == pytest.approx(4 * laws.gemm_us(tokens) + 2 * 3, rel=0.001)
+    assert kernels.embedding(tokens) * 1e6 == pytest.approx(7 + 2, rel=0.001)
+    assert kernels.head(np.array(20)) * 1e6 == pytest.approx(laws.head_us(20), rel=0.001)
+
+
+def test_moe_follows_its_roofline_far_past_the_measured_tokens(moe_costs):
+    tokens, experts = np.array([3, 100, 700, 65536]), np.array([5, 12, 16, 16])
+    expected_us = list(map(laws.moe_us, tokens, experts))
+    assert moe_costs.by_degree[1].moe(2 * tokens, experts) * 1e6 == pytest.approx(expected_us, rel=0.01)
+
+
+def test_an_unmeasured_moe_shard_halves_the_work_but_not_the_launch_and_says_so(moe_costs):
+    assert moe_costs.by_degree[2].moe(np.array(64), np.array(16)) * 1e6 == pytest.approx(15 + 6 * 16 / 2, rel=0.01)
+    assert any("TP 2 has no MoE rows" in note for note in moe_costs.provenance.notes)
+    assert "moe" in moe_costs.held_out[1]
+    assert "moe" not in moe_costs.held_out[2]
+
+
+def test_without_unequal_contexts_the_longest_costs_nothing_extra_and_a_run_is_told(profile):
+    kernels = fit(profile, use_skew=False).by_degree[1]
+    _, equal_s, unequal_s, _ = kernels.attention(WORK)
+    assert equal_s == unequal_s
+    assert "no batches of unequal contexts" in outside_measured_range(kernels, 100, 100, 8)[0]
+
+
+def test_a_held_out_size_is_never_trained_on():
+    rows = pd.DataFrame({"size": np.repeat(np.arange(12), 2), "time_s": 1.0})
+
+    def memorise(train, test):
+        return np.where(test["size"].isin(train["size"]), 1.0, 3.0)
+
+    for folds in (None, 5):
+        assert held_out_errors(rows, "size", memorise, folds).tolist() == [2.0] * 24
+
+
+def test_a_profile_with_too_few_contexts_reports_no_attention_error(profile):
+    rewrite(profile / "tp1" / "attention.csv", lambda rows: rows.query("kv_prefill in (0, 512) and kv_decode < 512"))
+    costs = fit(profile)
+    assert set(costs.held_out[1]) == {"dense", "head"}
+    assert list(costs.provenance.unusable_rows) == [
+        "tiny/tp1/skew.csv: no batch is in attention.csv too, to set the scale"
+    ]
+
+
+def test_unusable_rows_are_counted_and_do_not_train(profile):
+    with (profile / "tp1" / "attention.csv").open("a") as file:
+        file.write("16,0,0,0,\n16,0,0,0,-1\n16,0,0,0,inf\n\n0,0,0,0,999\n")
+    with (profile / "tp1" / "dense.csv").open("a") as file:
+        file.write("o_proj,9999,1\n")
+    costs = fit(profile)
+    assert costs.provenance.unusable_rows == {
+        "tiny/tp1/attention.csv: no positive time": 3,
+        "tiny/tp1/attention.csv: no work": 1,
+        "tiny/tp1/dense.csv: another operator is missing at this size": 1,
+    }
+    assert costs.by_degree[1].layer.knots[-1] == 512
+    assert costs.held_out[1]["mixed"].worst_percent < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("tp1/dense.csv", "layer,tokens,time_us\na,1,2\n\na,2,slow\n", r"dense\.csv, line 4: time_us is 'slow'"),
+        ("tp1/dense.csv", "layer,tokens,time_us\na,-1,2\n", r"dense\.csv, line 2: tokens is '-1'"),
+        ("tp1/dense.csv", "layer,tokens,time_us\na,1.5,2\n", "line 2: tokens is '1.5'"),
+        ("tp1/dense.csv", "layer,tokens,time_us\na,1,2\na,1,2,3\n", r"dense\.csv is not a CSV.*line 3"),
+        ("tp1/dense.csv", "layer,tokens,time_us\na,1,2,3\n", "line 2: there are more cells"),
+        ("tp1/dense.csv", "layer,tokens,time_ms\n", "no column 'time_us'"),
+        ("tp1/dense.csv", "layer,tokens,time_us\n", "no usable rows for down_proj"),
+        ("tp1/per_sequence.csv", "", r"per_sequence\.csv is not a CSV"),
+        ("tp1/attention.csv", "prefill_chunk,kv_prefill,n_decode,kv_decode,time_us\n16,0,0,0,5\n", "needs prefill"),
+        ("meta.yaml", "model: [", r"meta\.yaml is not YAML"),
+        ("meta.yaml", "model: m", "must name the `model` and the `hardware`"),
+        ("meta.yaml", "{model: m, hardware: h100, variant: fp8}", "fp8 variant"),
+    ],
+)
+def test_a_malformed_profile_is_refused_with_the_place(profile, name, text, message):
+    (profile / name).write_text(text)
+    with pytest.raises(InputError, match=message):
+        fit(profile)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    folder = write_profile(tmp_path, MOE_CONFIG, degrees=(2,))
+    with pytest.raises(InputError, match=r"no moe\.csv"):
+        fit(folder)
+    (folder / "tp2" / "attention.csv").unlink()
+    with pytest.raises(InputError, match=r"Cannot read .*attention\.csv"):
+        fit(folder)
+
+
+def test_profiles_are_joined_only_if_they_add_degrees_of_one_model_and_gpu(tmp_path, profile):
+    second = write_profile(tmp_path / "second", degrees=(2,))
+    assert list(fit_profile([second, profile], profile / "model").by_degree) == [1, 2]
+    with pytest.raises(InputError, match="repeats tensor-parallel size 1"):
+        fit_profile([profile, profile], profile / "model")
+    with pytest.raises(InputError, match="differ in model or GPU"):
+        fit_profile([profile, write_profile(tmp_path / "other", hardware="H100")], profile / "model")
+
+
+def test_an_unknown_gpu_needs_its_memory(tmp_path):
+    folder = write_profile(tmp_path, hardware="MI300X")
+    with pytest.raises(InputError, match="--gpu-memory"):
+        fit(folder)
+    assert default_limits(fit(folder, gpu_memory_bytes=192 * 10**9).gpu) == (8192, 1024)
+
+
+def test_the_command_writes_costs_and_keeps_progress_off_standard_output(tmp_path, profile):
+    app = typer.Typer()
+    app.command()(fit_command)
+    arguments = [str(profile), "--model", str(profile / "model"), "-o", str(tmp_path / "costs.json")]
+    result = CliRunner().invoke(app, [*arguments, "--json"])
+    costs = load_costs(tmp_path / "costs.json")
+    assert json.loads(result.stdout)["held_out"]["1"]["prefill"]["rows"] == costs.held_out[1]["prefill"].rows == 42
+    assert "Reading" in result.stderr
+    assert str(tmp_path) not in (tmp_path / "costs.json").read_text()
+    assert "Prefill attention" in CliRunner().invoke(app, arguments).stdout
+
+
+@pytest.mark.parametrize(("name", "most_percent"), REAL_PROFILES.items())
+def test_a_real_profile_meets_its_bound_and_gives_the_builtin_costs(shared_data, name, most_percent):
+    costs = fit_profile(shared_data / "profiles" / "llmservingsim" / name)
+    builtin = builtin_costs(costs.model, costs.gpu)
+    assert builtin.provenance == costs.provenance
+    for degree, kernels in costs.by_degree.items():
+        assert costs.held_out[degree]["prefill"].mean_percent <= most_percent
+        shipped = builtin.by_degree[degree]
+        assert shipped.attention(WORK) == pytest.approx(kernels.attention(WORK), rel=1e-3)
+        assert shipped.layer(WORK.tokens) == pytest.approx(kernels.layer(WORK.tokens), rel=1e-3)
+
+
+def test_a_real_profile_is_not_accepted_for_another_model(shared_data):
+    with pytest.raises(InputError, match="not one of Qwen3-8B"):
+        fit_profile(shared_data / "profiles" / "llmservingsim" / "rtx4090-llama-3.1-8b", "Qwen3-8B")
+
+
+def test_every_optax_fit_of_a_real_profile_reaches_the_least_squares_optimum(shared_data, monkeypatch):
+    excess = []
+
+    def compared(module, basis, time_s, importance=1.0):
+        fitted = fit_weights(module, basis, time_s, importance)
+        target = np.sqrt(np.broadcast_to(importance, time_s.shape))
+        relative = basis * (target / time_s)[:, None]
+        triangle = np.linalg.qr(np.c_[relative / (np.linalg.norm(relative, axis=0) + 1e-300), target], mode="r")
+        _, optimum = nnls(triangle[:, :-1], triangle[:, -1], maxiter=100_000)
+        # In root-mean-square relative error.
+        excess.append((np.linalg.norm(relative @ fitted.weights - target) - optimum) / np.linalg.norm(target))
+        return fitted
+
+    monkeypatch.setattr(operators, "fit_weights", compared)
+    monkeypatch.setattr("jaxsim.fit.profile._cross_validate", lambda *_: {})
+    fit_profile(shared_data / "profiles" / "llmservingsim" / "rtxpro6000-qwen3-30b-a3b")
+    assert len(excess) > 10
+    assert max(excess) < 1e-4
