@@ -32,7 +32,8 @@ def fit_weights(
     system[:rows, :functions] = basis * (row_scale / time_s)[:, None]
     system[:rows, -1] = row_scale
     weights = _descend(_column_products(system))
-    return dataclasses.replace(module, weights=np.asarray(weights)[:functions])
+    on_host: Any = np.asarray(weights)[:functions]  # JAX would compile anew for every fold's shapes.
+    return dataclasses.replace(module, weights=on_host)
 
 
 @jax.jit
