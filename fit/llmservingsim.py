@@ -21,7 +21,7 @@ _RECORDED = ("model", "gpu", "variant", "vllm_version", "cuda_version", "profile
 
 
 def read_profiles(
-    folders: list[Path], model: ModelShape | None, gpu_memory_bytes: int | None, use_skew: bool
+    folders: list[Path], model: ModelShape | None, gpu_memory_bytes: int | None, use_skew: bool | None
 ) -> Profile:
     """Join profiles of one model on one GPU, each with tensor-parallel sizes of its own."""
     metas = [_read_meta(folder / "meta.yaml") for folder in folders]
@@ -40,11 +40,12 @@ def read_profiles(
         provenance.profiles.append(
             {"name": folder.resolve().name} | {key: str(meta[key]) for key in _RECORDED if key in meta}
         )
+        with_skew = _claims_skew(meta, folder, provenance) if use_skew is None else use_skew
         for degree, path in sorted(shards.items()):
             model.check_tensor_parallel_size(degree)
             if degree in by_degree:
                 raise InputError(f"{path} repeats tensor-parallel size {degree}. Give one profile of each size.")
-            by_degree[degree] = _read_shard(path, model, provenance, use_skew)
+            by_degree[degree] = _read_shard(path, model, provenance, with_skew)
     return Profile(model, _gpu(metas[0]["hardware"], gpu_memory_bytes), provenance, dict(sorted(by_degree.items())))
 
 
@@ -60,6 +61,19 @@ def _read_meta(path: Path) -> dict[str, Any]:
     if meta.get("variant", "bf16") not in ("bf16", "fp16"):
         raise InputError(f"{path} is a profile of the {meta['variant']} variant. Only bf16 and fp16 are modelled.")
     return meta
+
+
+def _claims_skew(meta: dict[str, Any], folder: Path, provenance: Provenance) -> bool:
+    """A `skew.csv` beside a manifest that says none was measured is left from some other profiling run."""
+    match meta:
+        case {"skew_profile": {"enabled": False}}:
+            if any(folder.glob("tp*/skew.csv")):
+                provenance.notes.append(
+                    "skew.csv was left out, because meta.yaml says that this profile did not measure it. "
+                    "Give --skew to use it."
+                )
+            return False
+    return True
 
 
 def _check_model(model: ModelShape, meta: dict[str, Any], folder: Path) -> None:

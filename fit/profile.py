@@ -33,13 +33,14 @@ def fit_profile(
     *,
     gpu_memory_bytes: int | None = None,
     prefill_form: PrefillForm = "ramps",
-    use_skew: bool = True,
+    use_skew: bool | None = None,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Costs:
     """Fit the profiles of one model on one GPU. The result's `held_out` holds the cross-validated errors.
 
     `model` defaults to the one that the profile names. `gpu_memory_bytes` is needed for a GPU that is not built in.
-    Without `use_skew`, batches of unequal contexts are left out. `progress` is told of each stage as it starts.
+    `use_skew` says whether to fit batches of unequal contexts; by default the profile's manifest decides.
+    `progress` is told of each stage as it starts.
     """
     folders = [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
     if not folders:

@@ -75,6 +75,17 @@ def test_without_unequal_contexts_the_longest_costs_nothing_extra_and_a_run_is_t
     assert "no batches of unequal contexts" in outside_measured_range(kernels, 100, 100, 8)[0]
 
 
+def test_a_skew_file_that_the_manifest_disowns_is_left_out_unless_asked_for(profile):
+    with (profile / "meta.yaml").open("r+") as file:
+        meta = file.read().rstrip().removesuffix("}")
+        file.seek(0)
+        file.write(meta + ', "skew_profile": {"enabled": false}}')
+    by_default = fit(profile)
+    assert not by_default.by_degree[1].measured.unequal_contexts
+    assert any("skew.csv was left out" in note for note in by_default.provenance.notes)
+    assert fit(profile, use_skew=True).by_degree[1].measured.unequal_contexts
+
+
 def test_a_held_out_size_is_never_trained_on():
     rows = pd.DataFrame({"size": np.repeat(np.arange(12), 2), "time_s": 1.0})
 

@@ -25,7 +25,9 @@ def fit(
     prefill_form: Annotated[
         PrefillForm, typer.Option(help="Products of ramps, or the stiffer base(q) + KV*(a + b*q).")
     ] = PrefillForm.ramps,
-    skew: Annotated[bool, typer.Option(help="Fit the cost of unequal contexts to skew.csv, if it is there.")] = True,
+    skew: Annotated[
+        bool | None, typer.Option(help="Fit unequal contexts to skew.csv. By default, unless meta.yaml disowns it.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Fit kernel profiles, report held-out error, and write a cost file for `simulate --costs`."""
