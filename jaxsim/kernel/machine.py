@@ -78,11 +78,11 @@ class Machine:
 
         return run
 
-    def read(self, array: Shaped[Array, "rows ..."], index: ArrayLike) -> Array:
+    def read(self, array: Shaped[ArrayLike, "rows ..."], index: ArrayLike) -> Array:
         """One row of an array that the program does not change."""
         return self.access(_read, array, index)
 
-    def access(self, operation: Callable[[Array, Array], Any], array: Array, index: ArrayLike) -> Any:
+    def access(self, operation: Callable[[Array, Array], Any], array: ArrayLike, index: ArrayLike) -> Any:
         self.cells[self.order], result = in_order(self.cells[self.order], operation, array, jnp.int64(index))
         return result
 

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 State = TypeVar("State")
 
 
-def in_order(token: Array, operation: Callable[..., Any], *arguments: Array) -> tuple[Array, Any]:
+def in_order(token: Array, operation: Callable[..., Any], *arguments: ArrayLike) -> tuple[Array, Any]:
     """A new zero token and `operation(*arguments)`, from a call that nothing is fused or moved across.
 
     Chaining accesses through the token matters too: newer versions give up on compiling a loop as one function if

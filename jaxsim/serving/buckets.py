@@ -31,16 +31,17 @@ def resized(arrays: Tree, rows: int) -> Tree:
     return jax.tree.map(resize, arrays)
 
 
-def padded_in_send_order(workload: Workload) -> Workload:
+def padded_in_send_order(workload: Workload, with_prefixes: bool) -> Workload:
     """Padding requests have no tokens, so they are never served."""
-    tree, order = workload.prefixes, workload.send_order
+    tree, order = workload.prefixes if with_prefixes else None, workload.send_order
     columns = workload.arrival_s, workload.prompt_tokens, workload.output_tokens, tree and tree.leaf
     if order is not None:
         columns = jax.tree.map(lambda column: jnp.asarray(column)[order], columns)
     arrival_s, prompt_tokens, output_tokens, leaf = resized(columns, bucket(len(workload)))
     if tree is not None:
         nodes = 1 << (bucket(len(tree.parent)) - 1).bit_length()
-        tree = PrefixTree(*resized((tree.parent, tree.end_tokens), nodes), leaf)
+        parent, end_tokens = resized((tree.parent, tree.end_tokens), nodes)
+        tree = PrefixTree(parent, end_tokens, leaf)
     return replace(
         workload,
         arrival_s=arrival_s,

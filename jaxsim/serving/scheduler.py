@@ -5,8 +5,13 @@ from enum import IntEnum
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Int
+from jax.core import Tracer
+from jaxtyping import Array, Bool, Int
 
+from jaxsim.errors import InputError
+from jaxsim.workload import Column
+
+MAX_LIMIT = 2**31 - 1
 MAX_NUM_SEQS = 16_384
 MAX_BLOCK_SIZE = 1_024
 LARGEST_GRAPH_TOKENS = 512
@@ -19,24 +24,47 @@ class Failure(IntEnum):
     EMPTY = 1
     TOO_LONG = 2
     EXCEEDS_KV = 3
-    INVALID_SETTINGS = 4
+    INVALID_SETTINGS = 4  # Only under a transformation, where settings cannot be checked beforehand.
+
+    @property
+    def reason(self) -> str:
+        return self.name.lower() if self else ""
 
 
 class Scheduler(eqx.Module):
     """`vllm serve`'s flags of the same names. The limits can sit on a `vmap` axis; a static field recompiles."""
 
-    max_num_seqs: Int[ArrayLike, ""]
-    max_num_batched_tokens: Int[ArrayLike, ""]
-    num_gpu_blocks: Int[ArrayLike, ""]  # One of them is a placeholder.
-    max_model_len: Int[ArrayLike, ""]
-    long_prefill_token_threshold: Int[ArrayLike, ""] | None = None
-    enable_chunked_prefill: Bool[ArrayLike, ""] = True
-    enforce_eager: Bool[ArrayLike, ""] = False
+    max_num_seqs: int | Int[Array, ""]
+    max_num_batched_tokens: int | Int[Array, ""]
+    num_gpu_blocks: int | Int[Array, ""]  # One of them is a placeholder.
+    max_model_len: int | Int[Array, ""]
+    long_prefill_token_threshold: int | Int[Array, ""] | None = None
+    enable_chunked_prefill: bool | Bool[Array, ""] = True
+    enforce_eager: bool | Bool[Array, ""] = False
     block_size: int = eqx.field(static=True, default=16)
     enable_prefix_caching: bool = eqx.field(static=True, default=True)
     async_scheduling: bool = eqx.field(static=True, default=True)
 
-    def rules(self) -> list[tuple[Bool[ArrayLike, ""], str]]:
+    def check(self) -> None:
+        """Refuse settings that vLLM would not start with, as far as their values are known."""
+        limits = (
+            "max_num_seqs",
+            "max_num_batched_tokens",
+            "num_gpu_blocks",
+            "max_model_len",
+            "long_prefill_token_threshold",
+        )
+        for name in limits:
+            value = getattr(self, name)
+            if isinstance(value, int) and abs(value) > MAX_LIMIT:
+                raise InputError(f"{name} is {value:,}; give a whole number from 1 to {MAX_LIMIT:,}.")
+            if value is not None and not jnp.issubdtype(jnp.result_type(value), jnp.integer):
+                raise InputError(f"{name} must be a whole number. It has no derivative, but it can be vmapped.")
+        for holds, remedy in self.rules():
+            if not isinstance(holds, Tracer) and not holds:
+                raise InputError(remedy)
+
+    def rules(self) -> list[tuple[bool | Bool[Array, ""], str]]:
         """What must hold for the engine to start, each with the remedy if it does not."""
         seqs, budget, threshold = self.max_num_seqs, self.max_num_batched_tokens, self.long_prefill_token_threshold
         return [
@@ -52,9 +80,9 @@ class Scheduler(eqx.Module):
             ),
         ]
 
-    def failures(self, prompt_tokens: Int[Array, " n"], output_tokens: Int[Array, " n"]) -> Int[Array, " n"]:
+    def failures(self, prompt_tokens: Int[Column, " n"], output_tokens: Int[Column, " n"]) -> Int[Array, " n"]:
         """The `Failure` of each request: those that could never finish are turned away when they are sent."""
-        tokens = prompt_tokens.astype(jnp.int64) + output_tokens
+        tokens = jnp.int64(prompt_tokens) + output_tokens
         causes = {
             Failure.INVALID_SETTINGS: ~jnp.all(jnp.array([holds for holds, _ in self.rules()])),
             Failure.EMPTY: (prompt_tokens < 1) | (output_tokens < 1),

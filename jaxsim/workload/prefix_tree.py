@@ -9,6 +9,9 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Int
 
+# Columns are built as NumPy arrays, which compiles nothing, and become JAX's under a transformation.
+Column = Array | np.ndarray
+
 
 class PrefixTree(eqx.Module):
     """The path-compressed tree of the prompt tokens that two or more requests share.
@@ -18,9 +21,9 @@ class PrefixTree(eqx.Module):
     When that is its whole prompt, its leaf covers just the last token, which an engine always recomputes.
     """
 
-    parent: Int[Array | np.ndarray, " nodes"]
-    end_tokens: Int[Array | np.ndarray, " nodes"]
-    leaf: Int[Array | np.ndarray, " requests"]
+    parent: Int[Column, " nodes"]
+    end_tokens: Int[Column, " nodes"]
+    leaf: Int[Column, " requests"]
 
 
 def tree_from_ids(

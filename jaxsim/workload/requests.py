@@ -22,18 +22,18 @@ from jaxsim.workload.limits import (
     checked_tokens,
     whole_number,
 )
-from jaxsim.workload.prefix_tree import PrefixTree, tree_from_ids, tree_of_first
+from jaxsim.workload.prefix_tree import Column, PrefixTree, tree_from_ids, tree_of_first
 
 
 class Workload(eqx.Module):
     """Requests in the user's order. Build one with `read_trace`, `generate` or `make_workload`."""
 
-    arrival_s: Float[Array | np.ndarray, " requests"]
-    prompt_tokens: Int[Array | np.ndarray, " requests"]
-    output_tokens: Int[Array | np.ndarray, " requests"]
-    send_order: Int[Array | np.ndarray, " requests"] | None  # Stable order of arrival; None if already in it.
+    arrival_s: Float[Column, " requests"]
+    prompt_tokens: Int[Column, " requests"]
+    output_tokens: Int[Column, " requests"]
+    send_order: Int[Column, " requests"] | None  # Stable order of arrival; None if already in it.
     prefixes: PrefixTree | None  # None if no two prompts share a token.
-    max_concurrency: Int[Array | np.ndarray, ""]  # 0 is an open loop.
+    max_concurrency: Int[Column, ""]  # 0 is an open loop.
 
     def __len__(self) -> int:
         return self.arrival_s.shape[-1]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxsim.kernel import Machine, Memory
-from jaxsim.serving.free_queue import FreeQueue
+from jaxsim.serving.engine.free_queue import FreeQueue
 from jaxsim.serving.scheduler import Scheduler
 from jaxsim.workload import PrefixTree
 

@@ -1,8 +1,9 @@
 """The load generator: sends each request at its arrival time, or as soon as a closed loop has room for it."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
-from collections.abc import Callable
 
 from jaxsim.kernel import Machine, Memory, Part, Register
 from jaxsim.workload import Workload

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsim.kernel import Machine, Part, Register
-from jaxsim.serving.free_queue import FreeQueue
+from jaxsim.serving.engine.free_queue import FreeQueue
+from jaxsim.serving.engine.shared_prefixes import Hit, SharedPrefixes
 from jaxsim.serving.scheduler import Scheduler
-from jaxsim.serving.shared_prefixes import Hit, SharedPrefixes
 from jaxsim.workload import PrefixTree
 
 

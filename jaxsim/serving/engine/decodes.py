@@ -70,7 +70,10 @@ class Decodes(Part):
         def held_before(step: Array) -> Array:
             cycles = self.scheduler.full_blocks(step)
             phase = step - cycles * self.scheduler.block_size
-            return lax.dynamic_index_in_dim(phase_blocks, phase, keepdims=False, allow_negative_indices=False) + cycles * self.count
+            return (
+                lax.dynamic_index_in_dim(phase_blocks, phase, keepdims=False, allow_negative_indices=False)
+                + cycles * self.count
+            )
 
         return held_before(step + steps) - held_before(step)
 

@@ -6,15 +6,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxsim.kernel import Machine, Memory, Part, Register
-from jaxsim.serving.clients import Clients
-from jaxsim.serving.decodes import Decodes
-from jaxsim.serving.kv_cache import KvCache
-from jaxsim.serving.request_list import RequestList
-from jaxsim.serving.schedule_log import Event, Recorder, ScheduleLog
+from jaxsim.serving.engine.clients import Clients
+from jaxsim.serving.engine.decodes import Decodes
+from jaxsim.serving.engine.kv_cache import KvCache
+from jaxsim.serving.engine.request_list import RequestList
+from jaxsim.serving.engine.schedule_log import Event, Recorder, ScheduleLog
+from jaxsim.serving.engine.token_gaps import GapCounter, TokenGaps
 from jaxsim.serving.scheduler import MAX_NUM_SEQS, Scheduler
-from jaxsim.serving.token_gaps import GapCounter, TokenGaps
-from jaxsim.step import StepCost
-from jaxsim.step.batch import Batch
+from jaxsim.step import Batch, StepCost
 from jaxsim.workload import Workload
 
 
@@ -22,6 +21,7 @@ class Run(NamedTuple):
     """What the engine saw. Requests are in the order sent, and the entries of those not served mean nothing."""
 
     sent_s: Float[Array, " n"]
+    scheduled_s: Float[Array, " n"]  # The start of its first step.
     first_token_s: Float[Array, " n"]
     finish_s: Float[Array, " n"]
     cached_tokens: Int[Array, " n"]
@@ -46,7 +46,7 @@ def run_engine(
 ) -> Run:
     """Serve those of the first `count` requests that are marked `served`. They must be in order of arrival."""
     clients = Clients(machine, workload, count, served)
-    engine = Engine(machine, cost, scheduler, workload, clients, Recorder(machine, log_rows))
+    engine = Engine(machine, cost, scheduler, workload, clients, Recorder(machine, len(workload), log_rows))
     machine.loop(lambda: clients.has_more | ~engine.idle)(engine.turn)
     return engine.result()
 
@@ -69,7 +69,13 @@ class Engine(Part):
     head_blocked = Register(False)
 
     def __init__(
-        self, machine: Machine, cost: StepCost, scheduler: Scheduler, workload: Workload, clients: Clients, log: Recorder
+        self,
+        machine: Machine,
+        cost: StepCost,
+        scheduler: Scheduler,
+        workload: Workload,
+        clients: Clients,
+        log: Recorder,
     ) -> None:
         super().__init__(machine)
         self.cost, self.scheduler, self.workload, self.clients, self.log = cost, scheduler, workload, clients, log
@@ -88,6 +94,7 @@ class Engine(Part):
         self.finished_list = memory(jnp.int32, slots)
         self.tokens = Memory(machine, jnp.asarray(workload.prompt_tokens))  # Prompt and generated, at admission.
         self.first_token_s, self.last_token_s = memory(jnp.float64, capacity), memory(jnp.float64, capacity)
+        self.scheduled_s = memory(jnp.float64, capacity)
         self.cached_tokens, self.preemptions = memory(jnp.int32, capacity), memory(jnp.int32, capacity)
         self.load = memory(jnp.int32, 2 * capacity, 3)
 
@@ -98,7 +105,7 @@ class Engine(Part):
     def turn(self) -> None:
         self.now_s = jnp.where(self.idle, jnp.maximum(self.now_s, self.clients.next_arrival_s), self.now_s)
         self.planned_s = jnp.where(self.idle, self.now_s, self.planned_s)
-        self.clients.send(self.planned_s, self.requests.append)
+        self.clients.send(self.planned_s, self.receive)
         self.plan()
         self.execute()
         self.start_decodes()
@@ -112,6 +119,7 @@ class Engine(Part):
     def result(self) -> Run:
         return Run(
             self.clients.sent_s.array,
+            self.scheduled_s.array,
             self.first_token_s.array,
             self.last_token_s.array,
             self.cached_tokens.array,
@@ -120,9 +128,13 @@ class Engine(Part):
             self.peak_blocks,
             jnp.stack([self.peak_tokens, self.peak_sequences]),
             self.gaps.result(),
-            jnp.maximum(jnp.maximum(self.log.turns.length, self.log.chunks.length), self.log.events.length),
+            self.log.rows_needed,
             self.log.result(),
         )
+
+    def receive(self, request: Array) -> None:
+        self.requests.append(request)
+        self.log.sent(request)
 
     def plan(self) -> None:
         self.chunks, self.prefill_tokens, self.chunk_s, self.preempted, self.head_blocked = 0, 0, 0.0, False, False
@@ -190,14 +202,10 @@ class Engine(Part):
         self.prefills -= prefilling
         self.finished_holding -= finishing
         self.machine.when(finishing)(lambda: self.requests.remove(victim))
-
-        @self.machine.when(~finishing)
-        def _() -> None:
-            self.requests.requeue(victim)
-            self.log.event(Event.PREEMPTED, victim)
+        self.machine.when(~finishing)(lambda: self.requests.requeue(victim))
 
         @self.machine.when(decoding)
-        def _() -> None:
+        def _stop_decoding() -> None:
             self.decodes.remove(victim)
             self.tokens[victim], self.last_token_s[victim] = computed + 1, self.now_s
 
@@ -213,10 +221,13 @@ class Engine(Part):
         def _() -> None:
             self.kv.claim(request, tokens, hit)
             self.requests.admit_head()
-            self.cached_tokens[request] += jnp.where(self.preemptions[request] == 0, cached, 0)
             self.prefill_list[self.prefills] = jnp.stack([request, tokens, cached])
             self.prefills += 1
-            self.log.event(Event.ADMITTED, request)
+
+            @self.machine.when(self.preemptions[request] == 0)
+            def _() -> None:
+                self.scheduled_s[request], self.cached_tokens[request] = self.now_s, cached
+                self.log.admitted(request, opens_step=self.chunks == 0)
 
     def plan_chunk(self) -> None:
         request, tokens, computed = self.prefill_list[self.chunks]
@@ -253,7 +264,9 @@ class Engine(Part):
         self.peak_tokens = jnp.maximum(self.peak_tokens, tokens)
         self.peak_sequences = jnp.maximum(self.peak_sequences, decodes + self.chunks)
         blocked = self.head_blocked | self.preempted | (self.requests.running >= self.scheduler.max_num_seqs)
-        self.log.turn(batch, steps, start_s, self.now_s, blocked & (self.requests.waiting > 0))
+        self.log.turn(
+            after_steps(batch, steps >> 1), steps, (first_s + last_s) / 2, blocked & (self.requests.waiting > 0)
+        )
 
     def steps_unchanged(self, first_s: Array, growth_s: Array) -> Array:
         """For how many steps the plan holds: until a finish, an arrival that could be admitted, or a shortage."""
@@ -285,7 +298,6 @@ class Engine(Part):
             @self.machine.when(computed == tokens)
             def _() -> None:
                 self.decodes.add(request, tokens - self.step, self.step + self.final_context(request) - tokens)
-                self.log.event(Event.PREFILLED, request)
                 resumed = tokens > self.machine.read(self.workload.prompt_tokens, request)
                 self.machine.when(resumed)(lambda: self.gaps.add(1, self.now_s - self.last_token_s[request]))
 
@@ -293,6 +305,7 @@ class Engine(Part):
                 def _() -> None:
                     self.first_token_s[request] = self.now_s
                     self.load[2 * request] = self.current_load()
+                    self.log.event(Event.FIRST_TOKEN, request)
 
     def finish_decodes(self) -> None:
         @self.machine.loop(lambda: self.decodes.next_end == self.step)
@@ -313,11 +326,16 @@ class Engine(Part):
             self.requests.remove(request)
 
         self.clients.answered(self.finished)
+        self.log.last_answered = self.finished_list[jnp.maximum(self.finished - 1, 0)]
         self.finished = self.finished_holding = 0
 
     def final_context(self, request: Array) -> Array:
         """The last token is never fed back, so it has no KV."""
-        return self.machine.read(self.workload.prompt_tokens, request) + self.machine.read(self.workload.output_tokens, request) - 1
+        return (
+            self.machine.read(self.workload.prompt_tokens, request)
+            + self.machine.read(self.workload.output_tokens, request)
+            - 1
+        )
 
     def current_load(self) -> Array:
         return jnp.stack([self.requests.running, self.requests.waiting, self.kv.used])

@@ -15,7 +15,7 @@ BINS = 32 << 9
 
 
 class TokenGaps(NamedTuple):
-    count: Float[Array, ""]
+    total: Float[Array, ""]
     sum_s: Float[Array, ""]
     sum_s2: Float[Array, ""]
     least_s: Float[Array, ""]
@@ -32,9 +32,9 @@ class TokenGaps(NamedTuple):
             index = jnp.minimum(jnp.searchsorted(up_to, rank + 0.5), BINS - 1)
             return (edges_s[index] + edges_s[index + 1]) / 2
 
-        rank = fractions * (self.count - 1)
+        rank = fractions * (self.total - 1)
         below_s, above_s = ranked_s(jnp.stack([jnp.floor(rank), jnp.ceil(rank)]))
-        return jnp.where(self.count > 0, below_s + (rank - jnp.floor(rank)) * (above_s - below_s), 0.0)
+        return jnp.where(self.total > 0, below_s + (rank - jnp.floor(rank)) * (above_s - below_s), 0.0)
 
 
 class GapCounter(Part):

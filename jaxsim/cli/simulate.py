@@ -1,0 +1,161 @@
+"""`jaxsim simulate`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import jaxsim
+from jaxsim.errors import InputError
+from jaxsim.files import write_whole
+from jaxsim.report.serving import print_serving, serving_summary
+
+
+def _engine(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Engine, as in `vllm serve`")
+
+
+def _load(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Load: a trace, or generated as in `vllm bench serve`")
+
+
+def _output(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Results")
+
+
+def simulate(
+    model: Annotated[str, typer.Option(help="A built-in name, or a config.json or its folder.")],
+    gpu: Annotated[str | None, typer.Option(help="A GPU with built-in costs.")] = None,
+    costs: Annotated[Path | None, typer.Option(help="A cost file from `jaxsim fit`.")] = None,
+    trace: Annotated[Path | None, _load("An Azure CSV or Mooncake JSONL file.")] = None,
+    rate_scale: Annotated[float, _load("Send the requests this many times as fast.")] = 1.0,
+    trace_block_size: Annotated[int | None, _load("Tokens for each hash id, if the trace leaves it open.")] = None,
+    num_prompts: Annotated[int | None, _load("How many to generate, or to take from the trace's start.")] = None,
+    input_len: Annotated[int | None, _load("Prompt tokens.", "--input-len", "--random-input-len")] = None,
+    output_len: Annotated[int | None, _load("Output tokens.", "--output-len", "--random-output-len")] = None,
+    request_rate: Annotated[float | None, _load("Requests per second. By default, all at once.")] = None,
+    burstiness: Annotated[float | None, _load("Gamma shape of the gaps: 1 is Poisson, less is burstier.")] = None,
+    range_ratio: Annotated[
+        float | None, _load("Lengths vary by up to this fraction.", "--range-ratio", "--random-range-ratio")
+    ] = None,
+    prefix_len: Annotated[
+        int | None, _load("Shared tokens before each prompt.", "--prefix-len", "--random-prefix-len")
+    ] = None,
+    num_prefixes: Annotated[int | None, _load("How many different prefixes.")] = None,
+    seed: Annotated[int | None, _load("Of the generated load. By default 0.")] = None,
+    max_concurrency: Annotated[int | None, _load("A closed loop: at most this many are outstanding.")] = None,
+    tensor_parallel_size: Annotated[int, _engine("GPUs that share the model.", "--tensor-parallel-size", "-tp")] = 1,
+    max_num_seqs: Annotated[int | None, _engine("Running requests. By default, vLLM's for the GPU.")] = None,
+    max_num_batched_tokens: Annotated[int | None, _engine("Tokens a step. By default, vLLM's for the GPU.")] = None,
+    max_model_len: Annotated[int | None, _engine("Prompt and output tokens. By default, the model's.")] = None,
+    block_size: Annotated[int, _engine("Tokens in a KV block.")] = 16,
+    gpu_memory_utilization: Annotated[float, _engine("The fraction of memory that vLLM may use.")] = 0.9,
+    num_gpu_blocks_override: Annotated[int | None, _engine("KV blocks. By default, what memory holds.")] = None,
+    enable_prefix_caching: Annotated[bool, _engine("Reuse the KV of equal prefixes.")] = True,
+    enable_chunked_prefill: Annotated[bool, _engine("Split prompts across steps.")] = True,
+    long_prefill_token_threshold: Annotated[int, _engine("The most tokens of one prompt in a step; 0 is off.")] = 0,
+    async_scheduling: Annotated[bool, _engine("Plan each step while the one before runs.")] = True,
+    enforce_eager: Annotated[bool, _engine("Do not pad steps to CUDA graphs.")] = False,
+    hb_bandwidth: Annotated[str | None, _engine("Between GPUs, one way, such as 450GB/s.")] = None,
+    hb_latency: Annotated[str | None, _engine("Between GPUs, per hop, such as 2us.")] = None,
+    goodput: Annotated[
+        list[str] | None, _output("An SLO in milliseconds, such as ttft:500, tpot:50 or e2el:20000. Repeatable.")
+    ] = None,
+    sensitivity: Annotated[bool, _output("Add elasticities to the rate, costs and link.", "--sensitivity")] = False,
+    requests_out: Annotated[Path | None, _output("A CSV file with a row for each request.")] = None,
+    timeline_out: Annotated[Path | None, _output("A CSV file of the queue and KV use over time.")] = None,
+    as_json: Annotated[bool, _output("Print one JSON object.", "--json")] = False,
+) -> None:
+    """Simulate one vLLM replica, and print what `vllm bench serve` would measure."""
+    deployment = jaxsim.deploy(
+        model,
+        gpu,
+        costs=costs,
+        tensor_parallel_size=tensor_parallel_size,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+        max_model_len=max_model_len,
+        block_size=block_size,
+        gpu_memory_utilization=gpu_memory_utilization,
+        num_gpu_blocks_override=num_gpu_blocks_override,
+        enable_prefix_caching=enable_prefix_caching,
+        enable_chunked_prefill=enable_chunked_prefill,
+        long_prefill_token_threshold=long_prefill_token_threshold,
+        async_scheduling=async_scheduling,
+        enforce_eager=enforce_eager,
+        hb_bandwidth=hb_bandwidth,
+        hb_latency=hb_latency,
+    )
+    slo = _slo(goodput)
+    _check_outputs([requests_out, timeline_out], inputs=[trace, costs])
+    workload = _workload(
+        trace,
+        trace_block_size,
+        num_prompts,
+        input_len=input_len,
+        output_len=output_len,
+        request_rate=request_rate,
+        burstiness=burstiness,
+        range_ratio=range_ratio,
+        prefix_len=prefix_len,
+        num_prefixes=num_prefixes,
+        seed=seed,
+    ).at_rate(rate_scale)
+    if max_concurrency is not None:
+        workload = workload.closed_loop(max_concurrency)
+
+    result = jaxsim.simulate(deployment, workload, slo)
+    if sensitivity:
+        typer.echo("Differentiating...", err=True)
+    summary = serving_summary(
+        deployment, result, jaxsim.elasticities(deployment, workload, slo) if sensitivity else None
+    )
+    for path, table in ((requests_out, result.requests), (timeline_out, result.timeline)):
+        if path is not None:
+            write_whole(path, table().to_csv(index=False, lineterminator="\n"))
+    if as_json:
+        typer.echo(json.dumps(summary, allow_nan=False))
+    else:
+        print_serving(summary)
+
+
+def _workload(trace: Path | None, block_size: int | None, num_prompts: int | None, **shape: Any) -> jaxsim.Workload:
+    given = {name: value for name, value in shape.items() if value is not None}
+    if trace is not None:
+        if given:
+            flags = ", ".join("--" + name.replace("_", "-") for name in given)
+            raise InputError(f"{flags} cannot go with --trace. To change a trace's pace, use --rate-scale.")
+        workload = jaxsim.read_trace(trace, block_size)
+        if num_prompts is not None and num_prompts > len(workload):
+            raise InputError(f"--num-prompts is {num_prompts:,}, but {trace} has only {len(workload):,} requests.")
+        return workload if num_prompts is None else workload.head(num_prompts)
+    if num_prompts is None or not {"input_len", "output_len"} <= given.keys():
+        raise InputError("Give a load: --trace FILE, or --input-len, --output-len and --num-prompts.")
+    if block_size is not None:
+        raise InputError("--trace-block-size needs --trace. The engine's own is --block-size.")
+    return jaxsim.generate(num_prompts, **given)
+
+
+def _slo(goodput: list[str] | None) -> jaxsim.Slo | None:
+    limits_s = {}
+    for limit in " ".join(goodput or []).replace(",", " ").split():
+        name, _, milliseconds = limit.lower().partition(":")
+        if name not in ("ttft", "tpot", "e2el") or f"{name}_s" in limits_s:
+            raise InputError(f"--goodput {limit}: give each of ttft, tpot and e2el at most once, as in ttft:500.")
+        try:
+            limits_s[f"{name}_s"] = float(milliseconds) / 1e3
+        except ValueError:
+            raise InputError(f"--goodput {limit}: give a number of milliseconds, as in {name}:500.") from None
+    return jaxsim.Slo(**limits_s) if limits_s else None
+
+
+def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
+    """Before any work, so that one file is not written when the other cannot be."""
+    taken = {path.resolve() for path in inputs if path is not None}
+    for path in filter(None, outputs):
+        if path.resolve() in taken:
+            raise InputError(f"{path} would be overwritten, and this command also uses it. Choose another name.")
+        if path.is_dir() or not path.parent.is_dir():
+            raise InputError(f"Cannot write {path}: give a file's name, in a folder that exists.")
+        taken.add(path.resolve())

@@ -1,0 +1,68 @@
+"""Correcting the replay by measuring the response to load.
+
+A replay cannot see what a change of a few percent creates: merged prefills, new preemptions, a queue where there was
+none. All of these come with load, whichever input brought it. So two more exact runs, at a lower and a higher arrival
+rate, measure what the replay misses, and each input gets its share of that.
+"""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxsim.serving.derivative.steps import turns_of
+from jaxsim.serving.engine.schedule_log import ScheduleLog
+from jaxsim.serving.experiment import Experiment
+from jaxsim.serving.statistics import Summary, Times, mean, ratio
+from jaxsim.workload import Column
+
+RATE_WINDOW = 0.04
+
+
+def slopes_in_rate(experiment: Experiment, summary: Summary) -> Summary:
+    """Each statistic's derivative in the logarithm of the arrival rate, from exact runs on either side."""
+
+    def measure_at(rate: Array) -> Summary:
+        shifted = experiment._replace(
+            workload=replace(experiment.workload, arrival_s=experiment.workload.arrival_s / rate)
+        )
+        return shifted.measure(shifted.run())
+
+    def slope(value: Array, sides: Array) -> Array:
+        # Near saturation latencies grow by factors, so the slope of the logarithm is the steady one.
+        positive = (value > 0) & jnp.all(sides > 0)
+        slower, faster = jnp.where(positive, value * jnp.log(jnp.where(positive, sides, 1.0)), sides)
+        return (faster - slower) / (2 * RATE_WINDOW)
+
+    return jax.tree.map(slope, summary, lax.map(measure_at, jnp.array([1 - RATE_WINDOW, 1 + RATE_WINDOW])))
+
+
+def load_change(
+    experiment: Experiment,
+    log: ScheduleLog,
+    arrival_change_s: Float[Column, " n"],
+    step_change_s: Float[Array, " rows"],
+) -> Float[Array, ""]:
+    """The relative rise in the engine's work plus that in the arrival rate: both do the same to a schedule."""
+    steps, served, arrival_s = turns_of(log.turns).steps, experiment.served, jnp.asarray(experiment.workload.arrival_s)
+    work_change = jnp.sum(steps * step_change_s) * ratio(1.0, jnp.sum(steps * log.turn_times_s[:, 0].astype(float)))
+    since_first_s = arrival_s - arrival_s[jnp.argmax(served)]  # Exactly 0 if all come at once.
+    centred_s = jnp.where(served, since_first_s - mean(since_first_s, served), 0.0)
+    return work_change - jnp.sum(centred_s * arrival_change_s) * ratio(1.0, jnp.sum(centred_s**2))
+
+
+def missed_by_requests(experiment: Experiment, times: Times, replayed: Times, missed: Summary) -> Times:
+    """Shares out what the replay missed of mean TTFT and TPOT, so that the means of the requests' tangents agree."""
+    output_tokens, served = experiment.workload.output_tokens, experiment.served
+    latencies_s, responses_s = times.latencies_s(output_tokens), replayed.latencies_s(output_tokens)
+
+    def shares_s(name: str, counted: Bool[Array, " n"]) -> Array:
+        # Mostly to the requests that already respond to load.
+        weight_s = jnp.where(counted, jnp.abs(responses_s[name]) + RATE_WINDOW * latencies_s[name], 0.0)
+        return ratio(weight_s, mean(weight_s, counted)) * missed[f"mean_{name}_ms"] / 1e3
+
+    waiting_s = shares_s("ttft", served)
+    decoding_s = shares_s("tpot", served & (output_tokens > 1)) * (output_tokens - 1)
+    return Times(jnp.zeros_like(waiting_s), waiting_s, waiting_s, waiting_s + decoding_s)

@@ -1,0 +1,66 @@
+"""One exact run of the engine, and its statistics."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jaxsim.kernel import launch
+from jaxsim.serving.engine import Run, run_engine
+from jaxsim.serving.scheduler import Failure, Scheduler
+from jaxsim.serving.statistics import Slo, Spread, Summary, Times, gap_spread, ratio, summarise
+from jaxsim.step import StepCost
+from jaxsim.workload import Column, Workload
+
+
+class Experiment(NamedTuple):
+    cost: StepCost
+    scheduler: Scheduler
+    workload: Workload  # Padded, and in order of arrival.
+    requests: Int[Array, ""]  # Before the padding.
+    slo: Slo | None
+
+    @property
+    def failure(self) -> Int[Array, " n"]:
+        return self.scheduler.failures(self.workload.prompt_tokens, self.workload.output_tokens)
+
+    @property
+    def served(self) -> Bool[Array, " n"]:
+        return self.failure == Failure.NONE
+
+    def run(self, log_rows: int = 0) -> Run:
+        program = partial(run_engine, log_rows=log_rows)
+        return launch(program, self.cost, self.scheduler, self.workload, self.requests, self.served)
+
+    def summary(self, times: Times, itl: Spread, slo: Slo | None) -> Summary:
+        """The statistics that change smoothly with costs and arrival times."""
+        summary = summarise(times, itl, slo, self.served, self.workload.prompt_tokens, self.workload.output_tokens)
+        if slo is not None:
+            summary["slo_attainment"] = summary["request_goodput"] * summary["duration"] / self.requests
+        return summary
+
+    def cache_summary(self, run: Run) -> Summary:
+        return {
+            "prefix_cache_hit_rate": ratio(jnp.sum(run.cached_tokens), self._total(self.workload.prompt_tokens)),
+            "peak_kv_cache_usage": ratio(run.peak_blocks, self.scheduler.num_gpu_blocks - 1),
+        }
+
+    def counts(self, run: Run) -> Summary:
+        return {
+            "completed": jnp.sum(self.served),
+            "failed": self.requests - jnp.sum(self.served),
+            "total_input_tokens": self._total(self.workload.prompt_tokens),
+            "total_output_tokens": self._total(self.workload.output_tokens),
+            "preemptions": jnp.sum(run.preemptions),
+        }
+
+    def measure(self, run: Run) -> Summary:
+        return self.summary(times_of(run), gap_spread(run.gaps), self.slo) | self.cache_summary(run)
+
+    def _total(self, tokens: Int[Column, " n"]) -> Int[Array, ""]:
+        return jnp.sum(self.served * jnp.int64(tokens))
+
+
+def times_of(run: Run) -> Times:
+    return Times(run.sent_s, run.scheduled_s, run.first_token_s, run.finish_s)

@@ -1,0 +1,45 @@
+"""Elasticities: the percent change in each statistic for one percent more of each input."""
+
+import dataclasses
+
+import jax
+from jaxtyping import Array
+
+from jaxsim.serving.deployment import Deployment
+from jaxsim.serving.simulation import serve, simulate
+from jaxsim.serving.statistics import Slo
+from jaxsim.workload import Workload
+
+
+def inputs_of(deployment: Deployment) -> list[str]:
+    """The inputs that can matter to this deployment."""
+    moe = [] if deployment.kernels.moe is None else ["moe"]
+    link = ["hb_bandwidth", "hb_latency"] if deployment.tensor_parallel_size > 1 else []
+    return ["rate", "dense", *moe, "prefill_attention", "decode_attention", "head", *link]
+
+
+def scaled(deployment: Deployment, workload: Workload, factors: dict[str, Array]) -> tuple[Deployment, Workload]:
+    """Both, with each named input multiplied by its factor."""
+    link = deployment.link
+    now = {"hb_bandwidth": link.bandwidth_bytes_per_s, "hb_latency": link.latency_s}
+    now |= {field.name: getattr(deployment.scale, field.name) for field in dataclasses.fields(deployment.scale)}
+    changes = {name: now[name] * factor for name, factor in factors.items() if name != "rate"}
+    return deployment.replace(**changes), workload.at_rate(factors.get("rate", 1.0))
+
+
+def elasticities(deployment: Deployment, workload: Workload, slo: Slo | None = None) -> dict[str, dict[str, float]]:
+    """d log(statistic) / d log(input), by statistic and then by input. It is 0 where the statistic is."""
+    log_rows = int(simulate(deployment, workload, slo).log_rows)
+
+    def summary(factors: dict[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
+        changed, load = scaled(deployment, workload, factors)
+        result = serve(changed.step_cost(), changed.scheduler, load, slo, log_rows=log_rows, may_overflow=False)
+        values = {name: value for name, value in result.summary.items() if value.dtype == float}
+        return values, values
+
+    inputs = inputs_of(deployment)
+    slopes, values = jax.device_get(jax.jacfwd(summary, has_aux=True)(dict.fromkeys(inputs, 1.0)))
+    return {
+        statistic: {name: float(slopes[statistic][name] / value) if value else 0.0 for name in inputs}
+        for statistic, value in values.items()
+    }
