@@ -1,5 +1,6 @@
 """The `jaxsim` command: thin wrappers over the Python API."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -23,6 +24,10 @@ app.command()(fit)
 
 def main() -> None:
     _cache_compilations()
+    # A command is short, and spends most of its time tracing: spare it the collector and the recording of stacks.
+    gc.freeze()
+    gc.set_threshold(100_000)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     try:
         app()
     except InputError as error:

@@ -4,5 +4,6 @@ from jaxsim.kernel.launch import launch
 from jaxsim.kernel.links import Links
 from jaxsim.kernel.machine import Machine, Memory, Part, Register
 from jaxsim.kernel.recurrence import recur
+from jaxsim.kernel.tabulate import tabulate
 
-__all__ = ["Links", "Machine", "Memory", "Part", "Register", "launch", "recur"]
+__all__ = ["Links", "Machine", "Memory", "Part", "Register", "launch", "recur", "tabulate"]

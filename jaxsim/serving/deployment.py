@@ -14,7 +14,7 @@ from jaxtyping import ArrayLike
 
 from jaxsim.costs import Costs, KernelCosts, builtin_costs, load_costs
 from jaxsim.errors import InputError
-from jaxsim.serving.scheduler import Scheduler
+from jaxsim.serving.scheduler import MAX_LIMIT, Scheduler
 from jaxsim.specs import (
     Gpu,
     ModelShape,
@@ -109,13 +109,10 @@ def deploy(
         )
     if max_num_seqs is None:
         seqs = min(seqs, budget)
-    blocks = num_gpu_blocks_override
-    if blocks is None:
-        blocks = kv_blocks(model, costs.gpu, tensor_parallel_size, block_size, gpu_memory_utilization, budget, seqs)
     scheduler = Scheduler(
         max_num_seqs=seqs,
         max_num_batched_tokens=budget,
-        num_gpu_blocks=blocks,
+        num_gpu_blocks=MAX_LIMIT if num_gpu_blocks_override is None else num_gpu_blocks_override,
         max_model_len=max_model_len,
         long_prefill_token_threshold=long_prefill_token_threshold or None,
         enable_chunked_prefill=enable_chunked_prefill,
@@ -125,6 +122,9 @@ def deploy(
         async_scheduling=async_scheduling,
     )
     scheduler.check()
+    if num_gpu_blocks_override is None:
+        blocks = kv_blocks(model, costs.gpu, tensor_parallel_size, block_size, gpu_memory_utilization, budget, seqs)
+        scheduler = dataclasses.replace(scheduler, num_gpu_blocks=blocks)
     bandwidth = costs.gpu.link_bandwidth_bytes_per_s if hb_bandwidth is None else hb_bandwidth
     latency = costs.gpu.link_latency_s if hb_latency is None else hb_latency
     link = Link(

@@ -1,8 +1,9 @@
 """One exact run of the engine, and its statistics."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
@@ -30,8 +31,7 @@ class Experiment(NamedTuple):
         return self.failure == Failure.NONE
 
     def run(self, log_rows: int = 0) -> Run:
-        program = partial(run_engine, log_rows=log_rows)
-        return launch(program, self.cost, self.scheduler, self.workload, self.requests, self.served)
+        return _run(log_rows, self.cost, self.scheduler, self.workload, self.requests, self.served)
 
     def summary(self, times: Times, itl: Spread, slo: Slo | None) -> Summary:
         """The statistics that change smoothly with costs and arrival times."""
@@ -60,6 +60,11 @@ class Experiment(NamedTuple):
 
     def _total(self, tokens: Int[Column, " n"]) -> Int[Array, ""]:
         return jnp.sum(self.served * jnp.int64(tokens))
+
+
+@partial(jax.jit, static_argnums=0)  # So that the engine is traced once, however many runs a derivative takes.
+def _run(log_rows: int, *arguments: Any) -> Run:
+    return launch(partial(run_engine, log_rows=log_rows), *arguments)
 
 
 def times_of(run: Run) -> Times:

@@ -6,6 +6,7 @@ import jax
 from jaxtyping import Array
 
 from jaxsim.serving.deployment import Deployment
+from jaxsim.serving.derivative import log_rows_for
 from jaxsim.serving.simulation import serve, simulate
 from jaxsim.serving.statistics import Slo
 from jaxsim.workload import Workload
@@ -29,7 +30,7 @@ def scaled(deployment: Deployment, workload: Workload, factors: dict[str, Array]
 
 def elasticities(deployment: Deployment, workload: Workload, slo: Slo | None = None) -> dict[str, dict[str, float]]:
     """d log(statistic) / d log(input), by statistic and then by input. It is 0 where the statistic is."""
-    log_rows = int(simulate(deployment, workload, slo).log_rows)
+    log_rows = max(log_rows_for(deployment.scheduler, workload), int(simulate(deployment, workload, slo).log_rows))
 
     def summary(factors: dict[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
         changed, load = scaled(deployment, workload, factors)

@@ -56,4 +56,4 @@ class Grid:
 
 def row(table: Float[Array, "cells entries"], cell: Int[Array, ""]) -> list[Float[Array, ""]]:
     entries = lax.dynamic_index_in_dim(table, cell, keepdims=False, allow_negative_indices=False)
-    return [lax.index_in_dim(entries, index, keepdims=False) for index in range(table.shape[1])]
+    return list(jnp.unstack(entries))

@@ -47,7 +47,7 @@ def load_change(
 ) -> Float[Array, ""]:
     """The relative rise in the engine's work plus that in the arrival rate: both do the same to a schedule."""
     steps, served, arrival_s = turns_of(log.turns).steps, experiment.served, jnp.asarray(experiment.workload.arrival_s)
-    work_change = jnp.sum(steps * step_change_s) * ratio(1.0, jnp.sum(steps * log.turn_times_s[:, 0].astype(float)))
+    work_change = jnp.sum(steps * step_change_s) * ratio(1.0, log.busy_s)
     since_first_s = arrival_s - arrival_s[jnp.argmax(served)]  # Exactly 0 if all come at once.
     centred_s = jnp.where(served, since_first_s - mean(since_first_s, served), 0.0)
     return work_change - jnp.sum(centred_s * arrival_change_s) * ratio(1.0, jnp.sum(centred_s**2))

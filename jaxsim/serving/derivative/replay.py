@@ -5,17 +5,18 @@ just joins an earlier step. So the step counter gets a derivative too: `shift` i
 point of the run moves, and `delay_s` by how much time. Each request keeps the shift that it started decoding with.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxsim.kernel import recur
+from jaxsim.kernel import recur, tabulate
 from jaxsim.serving.derivative.steps import batch_of, turns_of
 from jaxsim.serving.engine import Run
 from jaxsim.serving.engine.schedule_log import Event, ScheduleLog, Turn
-from jaxsim.serving.experiment import Experiment
+from jaxsim.serving.experiment import Experiment, times_of
 from jaxsim.serving.statistics import Times, ratio
 from jaxsim.workload import Column
 
@@ -57,62 +58,71 @@ def _update(coefficients: Array, state: tuple, own_shift: Array, inputs: Array) 
 class Replay:
     def __init__(self, experiment: Experiment, run: Run, log: ScheduleLog) -> None:
         self.experiment, self.run, self.log = experiment, run, log
-        self.held_back = run.sent_s > experiment.workload.arrival_s  # By a closed loop.
-        self.turn_before = jnp.maximum(log.event_turns[:, Event.ADMITTED] - 1, 0)
-        self.step_before_s = log.turn_times_s[self.turn_before, 0].astype(float)
-        by_kind = self._admissions(), Rule(), self._finishes()
-        self.rules = jnp.stack([jnp.stack(jnp.broadcast_arrays(run.sent_s, *rule)[1:], -1) for rule in by_kind], 1)
+        shape = len(run.sent_s), len(Event), len(Rule._fields)
+        self.rules = tabulate(_rules, shape, experiment.requests, experiment, run, log)
 
     def changes(self, arrival_change_s: Float[Column, " n"], step_change_s: Float[Array, " rows"] | None) -> Times:
         """The tangents of the requests' times, given those of their arrivals and of each turn's mean step."""
-        log, wanted_s = self.log, jnp.asarray(arrival_change_s)
+        run, log, wanted_s = self.run, self.log, jnp.asarray(arrival_change_s)
         elapsed_s = jnp.zeros(log.event_turns.shape)
         if step_change_s is not None:
             turn = turns_of(log.turns)
             next_event = log.events.at[turn.events_before].get(mode="clip")
             elapsed_s = jax.ops.segment_sum(turn.steps * step_change_s, next_event, elapsed_s.size).reshape(-1, 3)
             # On average the wait for a decode step to end stretches as that step does.
-            wait_steps = ratio(self.run.scheduled_s - self.run.sent_s, self.step_before_s)
-            wanted_s += wait_steps * step_change_s[self.turn_before]
+            wait_steps = (run.scheduled_s - run.sent_s) * self.rules[
+                :, Event.ADMITTED, Rule._fields.index("steps_per_s")
+            ]
+            wanted_s += wait_steps * step_change_s[jnp.maximum(log.event_turns[:, Event.ADMITTED] - 1, 0)]
         inputs = jnp.stack([elapsed_s, jnp.broadcast_to(wanted_s[:, None], elapsed_s.shape)], -1)
         scheduled_s, first_token_s, finish_s = recur(_update, 3, inputs, self.rules, log.events, log.event_count)[
             ..., 0
         ].T
-        sent_s = jnp.where(self.held_back, finish_s[log.sent_after], arrival_change_s)
-        return Times(sent_s, scheduled_s, first_token_s, finish_s)
+        held_back = run.sent_s > self.experiment.workload.arrival_s
+        return Times(
+            jnp.where(held_back, finish_s[log.sent_after], arrival_change_s), scheduled_s, first_token_s, finish_s
+        )
 
-    def _admissions(self) -> Rule:
-        log, scheduler = self.log, self.experiment.scheduler
-        before = turns_of(log.turns[self.turn_before])
-        opens_step = log.opens_step > 0
-        woke_engine = opens_step & ~self.held_back & (self.run.scheduled_s <= self.run.sent_s)
-        waited = ((before.blocked > 0) | self.held_back) & ~woke_engine
+
+def _rules(read: Callable[..., Array], request: Array, experiment: Experiment, run: Run, log: ScheduleLog) -> Array:
+    """The `Rule` of each of a request's events."""
+    sent_s, scheduled_s, first_token_s, finish_s = (read(times_s, request) for times_s in times_of(run))
+    turn_before_admission, _, last_turn = jnp.maximum(read(log.event_turns, request) - 1, 0)
+
+    def step_s(turn: Turn, chunk_s: Array | float, decodes: Array) -> Array:
+        return experiment.cost.step_s(batch_of(turn._replace(decodes=decodes), chunk_s, experiment.scheduler))
+
+    def admission() -> Rule:
+        before = turns_of(read(log.turns, turn_before_admission))
+        opens_step = read(log.opens_step, request) > 0
+        held_back = sent_s > read(experiment.workload.arrival_s, request)  # By a closed loop.
+        woke_engine = opens_step & ~held_back & (scheduled_s <= sent_s)
+        waited = ((before.blocked > 0) | held_back) & ~woke_engine
         # An arrival during a prefill keeps its place behind it. Only decode steps can be added or dropped.
         among_decodes = _only_decodes(before)
-        if scheduler.async_scheduling:
-            among_decodes &= (before.steps > 1) | _only_decodes(turns_of(log.turns[self.turn_before - 1]))
+        if experiment.scheduler.async_scheduling:
+            among_decodes &= (before.steps > 1) | _only_decodes(turns_of(read(log.turns, turn_before_admission - 1)))
         joins_decodes = opens_step & among_decodes & ~waited
         decodes = before._replace(chunks=0 * before.chunks, prefill_tokens=0 * before.chunks)
         return Rule(
-            follows_arrival=1.0 * (woke_engine | joins_decodes),
-            steps_per_s=ratio(joins_decodes, self.step_before_s),
-            follows_finish=1.0 * (opens_step & waited),
-            decode_step_s=self._step_s(decodes, jnp.zeros_like(self.step_before_s), jnp.maximum(before.decodes, 1)),
-            forgets_finishes=1.0 * ~waited,
+            follows_arrival=woke_engine | joins_decodes,
+            steps_per_s=ratio(joins_decodes, read(log.turn_times_s, turn_before_admission)[0].astype(float)),
+            follows_finish=opens_step & waited,
+            decode_step_s=step_s(decodes, 0.0, jnp.maximum(before.decodes, 1)),
+            forgets_finishes=~waited,
         )
 
-    def _finishes(self) -> Rule:
-        last_turn = jnp.maximum(self.log.event_turns[:, Event.FINISHED] - 1, 0)
-        turn, chunk_s = turns_of(self.log.turns[last_turn]), self.log.turn_times_s[last_turn, 1]
+    def finish() -> Rule:
+        turn, chunk_s = turns_of(read(log.turns, last_turn)), read(log.turn_times_s, last_turn)[1]
         window = (_SLOPE_WINDOW * turn.decodes).astype(int) + _SLOPE_WINDOW_SEQUENCES
         fewer, more = jnp.maximum(turn.decodes - window, 1), turn.decodes + window
-        share_s = (self._step_s(turn, chunk_s, more) - self._step_s(turn, chunk_s, fewer)) / (more - fewer)
-        decoding_s = self.run.finish_s - self.run.first_token_s
-        return Rule(pace_s=ratio(decoding_s, self.experiment.workload.output_tokens - 1), share_s=share_s, blend=_BLEND)
+        return Rule(
+            pace_s=ratio(finish_s - first_token_s, read(experiment.workload.output_tokens, request) - 1),
+            share_s=(step_s(turn, chunk_s, more) - step_s(turn, chunk_s, fewer)) / (more - fewer),
+            blend=_BLEND,
+        )
 
-    def _step_s(self, turn: Turn, chunk_s: Array, decodes: Array) -> Array:
-        batch = batch_of(turn._replace(decodes=decodes), chunk_s, self.experiment.scheduler)
-        return jax.vmap(self.experiment.cost.step_s)(batch)
+    return jnp.array([admission(), Rule(), finish()], float)
 
 
 def _only_decodes(turn: Turn) -> Array:

@@ -34,14 +34,19 @@ class Outcome(NamedTuple):
 
 
 def log_rows_for(scheduler: Scheduler, workload: Workload) -> int:
-    """Several times what usual runs need: about three rows a request, and one for each further chunk."""
-    rows = 8 * len(workload) + 8 * BLOCK_ROWS
-    prompt_tokens, budget = workload.prompt_tokens, scheduler.max_num_batched_tokens
-    chunk_limit = scheduler.long_prefill_token_threshold
-    if isinstance(prompt_tokens, Tracer):
-        return 3 * rows
-    known = [int(limit) for limit in (budget, chunk_limit) if limit is not None and not isinstance(limit, Tracer)]
-    return rows + 2 * int(np.sum(prompt_tokens, dtype=np.int64)) // min(known, default=512)
+    """A generous guess. Preemption has no tight bound, but grows with the share of the KV that is generated."""
+    limits = scheduler.max_num_batched_tokens, scheduler.long_prefill_token_threshold
+    chunk_tokens = min(
+        (int(limit) for limit in limits if limit is not None and not isinstance(limit, Tracer)), default=512
+    )
+    if isinstance(workload.prompt_tokens, Tracer) or isinstance(workload.output_tokens, Tracer):
+        rows_per_request = 32.0
+    else:
+        prompt, output = (
+            float(np.asarray(tokens).mean()) for tokens in (workload.prompt_tokens, workload.output_tokens)
+        )
+        rows_per_request = 3.5 + 1.5 * prompt / chunk_tokens + 24 * output / max(prompt + output, 1)
+    return int(rows_per_request * len(workload)) + 4 * BLOCK_ROWS
 
 
 def outcome(experiment: Experiment, log_rows: int, may_overflow: bool) -> Outcome:

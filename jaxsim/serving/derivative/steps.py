@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxsim.serving.engine.schedule_log import ScheduleLog, Turn
 from jaxsim.serving.scheduler import Scheduler
@@ -21,10 +22,10 @@ def turns_of(rows: Int[Array, "*turns 8"]) -> Turn:
     return Turn(*(rows[..., column].astype(jnp.int64) for column in range(len(Turn._fields))))
 
 
-def batch_of(turn: Turn, chunk_s: Float[Array, "*turns"], scheduler: Scheduler) -> Batch:
+def batch_of(turn: Turn, chunk_s: Float[ArrayLike, "*turns"], scheduler: Scheduler) -> Batch:
     context_sum, padded = turn.decodes * turn.context_mean, scheduler.padded_tokens(turn.decodes + turn.prefill_tokens)
     return Batch(
-        turn.decodes, context_sum, turn.context_max, turn.chunks, turn.prefill_tokens, chunk_s.astype(float), padded
+        turn.decodes, context_sum, turn.context_max, turn.chunks, turn.prefill_tokens, jnp.float64(chunk_s), padded
     )
 
 
@@ -62,7 +63,7 @@ def _on_used_rows(function: Callable[..., Array], used: Int[Array, ""], *tables:
     @jax.checkpoint
     def on_block(block: tuple[Array, ...]) -> Array:
         start, *rows = block
-        return lax.cond(start < used, function, lambda *_: jnp.zeros(BLOCK_ROWS), *rows)
+        return lax.cond(eqxi.unvmap_any(start < used), function, lambda *_: jnp.zeros(BLOCK_ROWS), *rows)
 
     blocks = (table.reshape(-1, BLOCK_ROWS, *table.shape[1:]) for table in tables)
     return lax.map(on_block, (jnp.arange(0, len(tables[0]), BLOCK_ROWS), *blocks)).reshape(-1)

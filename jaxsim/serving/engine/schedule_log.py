@@ -34,6 +34,7 @@ class Turn(NamedTuple):
 class ScheduleLog(NamedTuple):
     """Rows past the counts are zero."""
 
+    busy_s: Float[Array, ""]
     turn_count: Int[Array, ""]
     turns: Int[Array, "rows 8"]  # A `Turn`.
     turn_times_s: Float[Array, "rows 2"]  # The mean step, and `Batch.chunk_s`.
@@ -49,6 +50,7 @@ class ScheduleLog(NamedTuple):
 class Recorder(Part):
     """With no rows it only counts, as it does once they are full."""
 
+    busy_s = Register(0.0)
     turn_count = Register(0)
     chunk_count = Register(0)
     event_count = Register(0)
@@ -82,6 +84,7 @@ class Recorder(Part):
         self._write("turns", self.turn_count, jnp.stack(turn))
         self._write("turn_times_s", self.turn_count, jnp.stack([mean_step_s, chunk_s]))
         self.turn_count += 1
+        self.busy_s += steps * mean_step_s
 
     def chunk(self, tokens: Array, cached: Array) -> None:
         self._write("chunks", self.chunk_count, jnp.stack([self.turn_count, tokens, cached]))
@@ -106,7 +109,11 @@ class Recorder(Part):
         tables = {name: table.array for name, table in self.tables.items()}
         tables["event_turns"] = tables["event_turns"].reshape(-1, 3)
         return ScheduleLog(
-            turn_count=self.turn_count, chunk_count=self.chunk_count, event_count=self.event_count, **tables
+            busy_s=self.busy_s,
+            turn_count=self.turn_count,
+            chunk_count=self.chunk_count,
+            event_count=self.event_count,
+            **tables,
         )
 
     def _write(self, table: str, index: Array, row: ArrayLike) -> None:
