@@ -1,5 +1,6 @@
-"""Finding a model by name or path."""
+"""Finding a model by name, path or Hugging Face id."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from jaxsim.errors import InputError
@@ -7,44 +8,83 @@ from jaxsim.specs.model import ModelShape
 from jaxsim.specs.model_config import read_config, unsupported
 from jaxsim.specs.names import suggest
 
-_MODELS = (
-    # Name, layers, hidden, heads, KV heads, head, intermediate, vocabulary, length[, experts, experts per token].
+# Name, layers, hidden, heads, KV heads, head, intermediate, vocabulary, length[, experts, experts per token].
+_QWEN3_32B = ModelShape("Qwen3-32B", 64, 5120, 64, 8, 128, 25600, 151936, 40960, qk_norm=True)
+_QWEN3_30B = ModelShape("Qwen3-30B-A3B", 48, 2048, 32, 4, 128, 768, 151936, 40960, 128, 8, qk_norm=True)
+_QWEN3_235B = ModelShape("Qwen3-235B-A22B", 94, 4096, 64, 4, 128, 1536, 151936, 40960, 128, 8, qk_norm=True)
+_DEEPSEEK = replace(
+    ModelShape("DeepSeek-R1", 61, 7168, 128, 128, 128, 2048, 129280, 163840, 256, 8),
+    shared_intermediate_size=2048,
+    dense_layers=3,
+    dense_intermediate_size=18432,
+    kv_lora_rank=512,
+    q_lora_rank=1536,
+    rope_head_dim=64,
+)
+BUILTIN_MODELS = (
     ModelShape("Meta-Llama-3.1-8B", 32, 4096, 32, 8, 128, 14336, 128256, 131072),
     ModelShape("Meta-Llama-3.1-70B", 80, 8192, 64, 8, 128, 28672, 128256, 131072),
     ModelShape("Meta-Llama-3.1-405B", 126, 16384, 128, 8, 128, 53248, 128256, 131072),
     ModelShape("Mixtral-8x7B-v0.1", 32, 4096, 32, 8, 128, 14336, 32000, 32768, 8, 2),
-    ModelShape("Qwen3-8B", 36, 4096, 32, 8, 128, 12288, 151936, 40960),
-    ModelShape("Qwen3-32B", 64, 5120, 64, 8, 128, 25600, 151936, 40960),
-    ModelShape("Qwen3-30B-A3B", 48, 2048, 32, 4, 128, 768, 151936, 40960, 128, 8),
-    ModelShape("Qwen3-30B-A3B-Instruct-2507", 48, 2048, 32, 4, 128, 768, 151936, 262144, 128, 8),
+    ModelShape("Qwen3-8B", 36, 4096, 32, 8, 128, 12288, 151936, 40960, qk_norm=True),
+    _QWEN3_32B,
+    replace(_QWEN3_32B, name="Qwen3-32B-FP8").quantized("fp8_block"),
+    _QWEN3_30B,
+    replace(_QWEN3_30B, name="Qwen3-30B-A3B-Instruct-2507", max_model_len=262144),
+    _QWEN3_235B,
+    replace(_QWEN3_235B, name="Qwen3-235B-A22B-FP8").quantized("fp8_block"),
+    ModelShape("MiniMax-M2.5", 62, 3072, 48, 8, 128, 1536, 200064, 196608, 256, 8, qk_norm=True).quantized("fp8_block"),
+    _DEEPSEEK.quantized("fp8_block"),
+    replace(
+        _DEEPSEEK,
+        name="Kimi-K2.5",
+        heads=64,
+        kv_heads=64,
+        vocab_size=163840,
+        max_model_len=262144,
+        experts=384,
+        dense_layers=1,
+        expert_precision="int4",
+    ),
+    replace(
+        ModelShape("gpt-oss-120b", 36, 2880, 64, 8, 64, 2880, 201088, 131072, 128, 4),
+        sliding_window=128,
+        sliding_layers=18,
+        expert_precision="mxfp4",
+    ),
 )
-_UNSUPPORTED = {
-    "DeepSeek-R1": "multi-head latent attention (MLA), quantised weights, shared experts",
-    "Kimi-K2.5": "multi-head latent attention (MLA), quantised weights, shared experts",
-    "MiniMax-M2.5": "quantised weights",
-    "Qwen3-235B-A22B-FP8": "quantised weights",
-    "Qwen3-32B-FP8": "quantised weights",
-    "Qwen3.5-397B-A17B": "linear attention, shared experts",
-    "gpt-oss-120b": "sliding-window attention, quantised weights",
-}
+_UNSUPPORTED = {"Qwen3.5-397B-A17B": "linear attention"}
 _PUBLISHERS = ("meta-llama", "mistralai", "qwen", "deepseek-ai", "moonshotai", "minimaxai", "openai")
 
 
 def load_model(name_or_path: str | Path) -> ModelShape:
-    """A `config.json` or its folder; or else a built-in model, by its name or Hugging Face id in any case."""
+    """A `config.json` or its folder; a built-in model, by its name or id in any case; or an id on Hugging Face."""
     name, path = str(name_or_path), Path(name_or_path)
     if name.endswith(".json"):
         return read_config(path)
     if name and (path / "config.json").is_file():
         return read_config(path / "config.json")
-    for model in _MODELS:
+    for model in BUILTIN_MODELS:
         if _key(model.name) == _key(name):
             return model
     for known, features in _UNSUPPORTED.items():
         if _key(known) == _key(name):
             raise unsupported(known, features)
-    hint = suggest(path.name, (model.name for model in _MODELS))
-    raise InputError(f"Unknown model {name!r}. {hint} For another, give its config.json or the folder that holds it.")
+    remedy = (
+        f"{suggest(path.name, (model.name for model in BUILTIN_MODELS))} "
+        "For another, give its Hugging Face id, its config.json or the folder that holds it."
+    )
+    if isinstance(name_or_path, Path) or name.count("/") != 1 or name.startswith((".", "/")) or path.exists():
+        raise InputError(f"Unknown model {name!r}. {remedy}")
+
+    from huggingface_hub import hf_hub_download  # Slow to import, and built-in models never need it.
+
+    try:
+        config = hf_hub_download(name, "config.json")
+    except Exception as error:  # Its HTTP client's errors share no base with its own.
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"Cannot fetch the config.json of {name!r} from Hugging Face ({reason}). {remedy}") from error
+    return read_config(Path(config), name)
 
 
 def _key(name: str) -> str:

@@ -1,51 +1,48 @@
-"""GPUs: their memory, their links, and the limits that vLLM chooses on them."""
+"""A GPU's spec sheet, and the limits that vLLM chooses on it."""
 
+import math
 from dataclasses import dataclass
 
 from jaxsim.errors import InputError
-from jaxsim.specs.names import suggest
 from jaxsim.specs.units import GIB
 
 # Per hop. Vendors publish no latencies, so these are assumptions.
-_NVLINK_LATENCY_S = 2e-6
-_PCIE_LATENCY_S = 5e-6
+NVLINK_LATENCY_S = 2e-6
+PCIE_LATENCY_S = 5e-6
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """One GPU. The link, per GPU and one way, joins it to the others in its server; PCIe 4.0 x16 unless given."""
+    """One GPU. The link, per GPU and one way, joins it to the others of its HB domain; PCIe 4.0 x16 unless given.
+
+    FLOP/s are dense, and 0 at a precision that the GPU lacks. A GPU known only by a whole profile needs just its
+    name and memory.
+    """
 
     name: str
     memory_bytes: int
     link_bandwidth_bytes_per_s: float = 32e9
-    link_latency_s: float = _PCIE_LATENCY_S
+    link_latency_s: float = PCIE_LATENCY_S
+    memory_bandwidth_bytes_per_s: float = 0.0
+    bf16_flops_per_s: float = 0.0
+    fp8_flops_per_s: float = 0.0
+    fp4_flops_per_s: float = 0.0
+    hb_domain_size: int = 8
+    nic_bandwidth_bytes_per_s: float = 50e9
+    power_w: float = 0.0
+    pack: str = ""  # The built-in pack whose kernels it runs, scaled to this sheet. By default, the nearest.
 
     def __post_init__(self) -> None:
-        if not (self.memory_bytes > 0 and self.link_bandwidth_bytes_per_s > 0 and self.link_latency_s >= 0):
-            raise InputError(f"GPU {self.name} needs positive memory and bandwidth, and a latency of at least 0.")
+        positive = ("memory_bytes", "link_bandwidth_bytes_per_s", "hb_domain_size", "nic_bandwidth_bytes_per_s")
+        for name, value in vars(self).items():
+            if name not in ("name", "pack") and not (0 < value < math.inf or (value == 0 and name not in positive)):
+                least = "above" if name in positive else "of at least"
+                raise InputError(f"GPU {self.name}: {name} is {value}; give a finite number {least} 0.")
 
-
-_GPUS = {
-    gpu.name: gpu
-    for gpu in (
-        Gpu("a100", 80 * GIB, 300e9, _NVLINK_LATENCY_S),
-        Gpu("b200", 180 * GIB, 900e9, _NVLINK_LATENCY_S),
-        Gpu("gb200", 185 * GIB, 900e9, _NVLINK_LATENCY_S),
-        Gpu("h100", 80 * GIB, 450e9, _NVLINK_LATENCY_S),
-        Gpu("h200", 141 * GIB, 450e9, _NVLINK_LATENCY_S),
-        Gpu("l40s", 45 * GIB),
-        Gpu("rtx4090", 25_250_627_584),
-        Gpu("rtxpro6000", round(95.6 * GIB), 64e9),
-    )
-}
-
-
-def load_gpu(name: str) -> Gpu:
-    """A built-in GPU. Case, separators and the endings `_sxm` and `_server` are ignored."""
-    key = "".join(filter(str.isalnum, name.lower())).removesuffix("sxm").removesuffix("server")
-    if key not in _GPUS:
-        raise InputError(f"Unknown GPU {name!r}. {suggest(name, _GPUS)}")
-    return _GPUS[key]
+    @property
+    def has_spec_sheet(self) -> bool:
+        """Whether a pack can be scaled to it."""
+        return self.bf16_flops_per_s > 0 and self.memory_bandwidth_bytes_per_s > 0
 
 
 def default_limits(gpu: Gpu) -> tuple[int, int]:

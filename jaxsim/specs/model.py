@@ -1,71 +1,201 @@
 """The dimensions of a decoder-only transformer."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple, get_args
 
 from jaxsim.errors import InputError
+from jaxsim.specs.precision import BYTES_PER_WEIGHT, KvPrecision, Precision
 
-BYTES_PER_ELEMENT = 2  # Weights, activations and the KV cache are all 16-bit.
+# What a kernel's time does not depend on.
+_BESIDE_KERNELS = ("name", "layers", "max_model_len", "tied_embeddings", "dense_layers", "sliding_layers", "qk_norm")
+
+
+class Matrix(NamedTuple):
+    """One GPU's part of a weight matrix, which takes `inputs` features to `outputs`."""
+
+    outputs: int
+    inputs: int
+    precision: Precision
+    count: int  # In the whole model.
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    """Grouped-query attention and a gated MLP in every layer. With `experts`, the MLP is a mixture of them."""
+    """Attention and a gated MLP in every layer. With `experts`, the MLP is a mixture of them."""
 
     name: str
     layers: int
     hidden_size: int
     heads: int
     kv_heads: int
-    head_dim: int
-    intermediate_size: int  # Of the MLP, or of one expert.
+    head_dim: int  # Under MLA, of a value, and of a query or key without its rotary part.
+    intermediate_size: int  # Of the MLP, or of one routed expert.
     vocab_size: int
     max_model_len: int
     experts: int = 0
     experts_per_token: int = 0
     tied_embeddings: bool = False
+    qk_norm: bool = False
+    shared_intermediate_size: int = 0  # Of all the shared experts of a layer together.
+    dense_layers: int = 0  # The layers of an MoE model that have a plain MLP,
+    dense_intermediate_size: int = 0  # and its size.
+    sliding_window: int = 0  # Tokens; 0 if every layer sees the whole context.
+    sliding_layers: int = 0
+    kv_lora_rank: int = 0  # Multi-head latent attention (MLA) if above 0.
+    q_lora_rank: int = 0
+    rope_head_dim: int = 0  # MLA's rotary part.
+    precision: Precision = "bf16"  # Of projections, plain MLPs and shared experts. The head and routers are 16-bit.
+    expert_precision: Precision = "bf16"  # Of routed experts.
+    kv_precision: KvPrecision = "bf16"
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value = getattr(self, field.name)
+            value, choices = getattr(self, field.name), get_args(field.type)
             least = 0 if field.default == 0 else 1
             if field.type is int and (type(value) is not int or value < least):
                 raise InputError(f"{self.name}: {field.name} is {value!r}; give a whole number of at least {least}.")
-        if self.heads % self.kv_heads:
-            raise InputError(f"{self.name}: {self.heads} heads cannot share {self.kv_heads} KV heads evenly.")
-        if not min(self.experts, 1) <= self.experts_per_token <= self.experts:
-            raise InputError(f"{self.name}: a token cannot use {self.experts_per_token} of {self.experts} experts.")
+            if choices and value not in choices:
+                raise InputError(f"{self.name}: {field.name} is {value!r}; choose from {', '.join(choices)}.")
+        for holds, complaint in self._rules():
+            if not holds:
+                raise InputError(f"{self.name}: {complaint}.")
+
+    def _rules(self) -> list[tuple[bool, str]]:
+        return [
+            (self.heads % self.kv_heads == 0, f"{self.heads} heads cannot share {self.kv_heads} KV heads evenly"),
+            (
+                min(self.experts, 1) <= self.experts_per_token <= self.experts,
+                f"a token cannot use {self.experts_per_token} of {self.experts} experts",
+            ),
+            (
+                self.experts > 0 or self.dense_layers + self.shared_intermediate_size == 0,
+                "dense_layers and shared experts need routed experts beside them",
+            ),
+            (
+                self.dense_layers < self.layers and (self.dense_layers > 0) == (self.dense_intermediate_size > 0),
+                f"dense_layers must be fewer than its {self.layers} layers, and go with a dense_intermediate_size",
+            ),
+            (
+                self.sliding_layers <= self.layers and (self.sliding_layers > 0) == (self.sliding_window > 0),
+                f"sliding_layers must be at most its {self.layers} layers, and go with a sliding_window",
+            ),
+            (not (self.kv_lora_rank and self.sliding_window), "a sliding window under MLA is not modelled"),
+        ]
 
     @property
-    def kernel_shape(self) -> dict[str, int]:
-        """The dimensions that kernel times depend on. Models that agree on them can share a profile."""
-        names = "hidden_size heads kv_heads head_dim intermediate_size vocab_size experts experts_per_token"
-        return {name: getattr(self, name) for name in names.split()}
+    def moe_layers(self) -> int:
+        return self.layers - self.dense_layers if self.experts else 0
+
+    @property
+    def kernel_shape(self) -> dict[str, Any]:
+        """The dimensions and precisions that kernel times depend on. Models that agree on them can share a profile."""
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _BESIDE_KERNELS}
+
+    def quantized(self, quantization: str | None = None, kv_cache_dtype: str = "auto") -> "ModelShape":
+        """With `vllm serve`'s options of these names. What a quantised checkpoint keeps in 16 bits stays so."""
+        kv_precision: Any = {"auto": self.kv_precision, "bfloat16": "bf16", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8"}.get(
+            kv_cache_dtype, kv_cache_dtype
+        )
+        if kv_precision not in get_args(KvPrecision):
+            raise InputError(f"--kv-cache-dtype {kv_cache_dtype} is not modelled. Choose auto, bfloat16 or fp8.")
+        if quantization is not None and quantization not in get_args(Precision):
+            choices = ", ".join(get_args(Precision))
+            raise InputError(f"--quantization {quantization} is not modelled. Choose from {choices}.")
+        stored = self.expert_precision if self.experts else self.precision
+        # To vLLM, a checkpoint with block scales is `fp8` too.
+        wanted: Any = stored if quantization is None or (quantization, stored) == ("fp8", "fp8_block") else quantization
+        only_experts = self.precision == "bf16" != stored
+        return replace(
+            self,
+            precision=self.precision if only_experts or quantization is None else wanted,
+            expert_precision=wanted if self.experts else "bf16",
+            kv_precision=kv_precision,
+        )
 
     def splits_over(self, tensor_parallel_size: int) -> bool:
-        """Whether vLLM accepts this degree. KV heads are divided among the GPUs, or else repeated on them."""
+        """Whether the dimensions allow this degree. KV heads are divided among the GPUs, or else repeated on them."""
         degree = tensor_parallel_size
+        split = (self.heads, self.intermediate_size, self.shared_intermediate_size, self.dense_intermediate_size)
         return (
             degree >= 1
-            and self.heads % degree == 0
-            and self.intermediate_size % degree == 0
+            and all(size % degree == 0 for size in split)
             and (self.kv_heads % degree == 0 or degree % self.kv_heads == 0)
         )
 
+    @property
+    def tensor_parallel_sizes(self) -> list[int]:
+        return [degree for degree in range(1, self.heads + 1) if self.splits_over(degree)]
+
     def check_tensor_parallel_size(self, tensor_parallel_size: int) -> None:
         if not self.splits_over(tensor_parallel_size):
-            valid = ", ".join(str(degree) for degree in range(1, self.heads + 1) if self.splits_over(degree))
             raise InputError(
                 f"{self.name} ({self.heads} heads, {self.kv_heads} KV heads) cannot be split over "
-                f"{tensor_parallel_size} GPUs. Choose a tensor-parallel size from {valid}."
+                f"{tensor_parallel_size} GPUs. Choose a tensor-parallel size from "
+                f"{', '.join(map(str, self.tensor_parallel_sizes))}."
             )
 
+    def local_kv_heads(self, tensor_parallel_size: int) -> int:
+        return max(1, self.kv_heads // tensor_parallel_size)
+
     def kv_width(self, tensor_parallel_size: int = 1) -> int:
-        """Elements in one token's keys and values, in one layer on one GPU."""
-        return 2 * max(1, self.kv_heads // tensor_parallel_size) * self.head_dim
+        """Elements in one token's keys and values, in one layer on one GPU. Every GPU holds MLA's whole latent."""
+        if self.kv_lora_rank:
+            return self.kv_lora_rank + self.rope_head_dim
+        return 2 * self.local_kv_heads(tensor_parallel_size) * self.head_dim
+
+    def kv_bytes(self, tensor_parallel_size: int = 1) -> int:
+        """Of one token, in one layer on one GPU."""
+        return int(self.kv_width(tensor_parallel_size) * BYTES_PER_WEIGHT[self.kv_precision])
+
+    def attention_matrices(self, tensor_parallel_size: int = 1) -> dict[str, Matrix]:
+        """The projections around attention, under vLLM's names."""
+        hidden, heads, kv_width = self.hidden_size, self.heads // tensor_parallel_size, self.kv_width()
+        width = heads * self.head_dim
+        if self.kv_lora_rank:
+            shapes = {
+                "qkv_a_proj": (self.q_lora_rank + kv_width, hidden),
+                "q_b_proj": (width + heads * self.rope_head_dim, self.q_lora_rank or hidden),
+                "kv_b_proj": (2 * width, self.kv_lora_rank),
+            }
+        else:
+            shapes = {"qkv_proj": (width + self.kv_width(tensor_parallel_size), hidden)}
+        shapes["o_proj"] = (hidden, width)
+        return {name: Matrix(*shape, self.precision, self.layers) for name, shape in shapes.items()}
+
+    def mlp_matrices(self, tensor_parallel_size: int = 1) -> dict[str, Matrix]:
+        """The plain MLPs and the shared experts, which every token goes through."""
+        plain = (
+            (self.dense_intermediate_size, self.dense_layers) if self.experts else (self.intermediate_size, self.layers)
+        )
+        matrices = {}
+        for prefix, (size, count) in {"": plain, "shared_": (self.shared_intermediate_size, self.moe_layers)}.items():
+            if size:
+                width = size // tensor_parallel_size
+                matrices[f"{prefix}gate_up_proj"] = Matrix(2 * width, self.hidden_size, self.precision, count)
+                matrices[f"{prefix}down_proj"] = Matrix(self.hidden_size, width, self.precision, count)
+        return matrices
+
+    def head_matrix(self, tensor_parallel_size: int = 1) -> Matrix:
+        return Matrix(-(-self.vocab_size // tensor_parallel_size), self.hidden_size, "bf16", 1)
 
     def parameters(self, tensor_parallel_size: int = 1) -> int:
-        """Parameters on one GPU. Norms and routers are repeated on each."""
-        split_width = 2 * self.heads * self.head_dim + 3 * self.intermediate_size * max(1, self.experts)
-        layer_width = split_width // tensor_parallel_size + self.kv_width(tensor_parallel_size) + self.experts + 2
-        embedding_width = (1 if self.tied_embeddings else 2) * self.vocab_size // tensor_parallel_size
-        return self.hidden_size * (self.layers * layer_width + embedding_width + 1)
+        """On one GPU. Biases, vision towers and layers for multi-token prediction are left out."""
+        return sum(matrix.outputs * matrix.inputs * matrix.count for matrix in self._weights(tensor_parallel_size))
+
+    def weight_bytes(self, tensor_parallel_size: int = 1) -> float:
+        """On one GPU."""
+        return sum(
+            outputs * inputs * count * BYTES_PER_WEIGHT[precision]
+            for outputs, inputs, precision, count in self._weights(tensor_parallel_size)
+        )
+
+    def _weights(self, degree: int) -> list[Matrix]:
+        expert_width = 3 * self.intermediate_size // degree
+        return [
+            *self.attention_matrices(degree).values(),
+            *self.mlp_matrices(degree).values(),
+            Matrix(expert_width, self.hidden_size, self.expert_precision, self.experts * self.moe_layers),
+            Matrix(self.experts, self.hidden_size, "bf16", self.moe_layers),  # Routers, repeated on each GPU,
+            Matrix(1, self.hidden_size, "bf16", 2 * self.layers + 1),  # as norms are.
+            self.head_matrix(degree)._replace(count=1 if self.tied_embeddings else 2),
+        ]

@@ -6,12 +6,20 @@ from typing import Any
 
 from jaxsim.errors import InputError
 from jaxsim.specs.model import ModelShape
+from jaxsim.specs.quantization_config import precisions
+
+Config = dict[str, Any]
 
 # Other architectures may use the same keys for different layers (an ungated MLP, say), so they are not guessed at.
-_MODEL_TYPES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
+_WITH_QK_NORM = ("qwen3", "qwen3_moe", "minimax_m2")
+_MODEL_TYPES = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "glm4_moe", "gpt_oss"),
+    *("deepseek_v2", "deepseek_v3", "kimi_k2", *_WITH_QK_NORM),
+)
 
 
-def read_config(path: Path) -> ModelShape:
+def read_config(path: Path, name: str | None = None) -> ModelShape:
+    """The model is called `name`, or else after the file or its folder."""
     try:
         config = json.loads(path.read_text(encoding="utf-8"))
     except OSError as error:
@@ -19,38 +27,35 @@ def read_config(path: Path) -> ModelShape:
     except ValueError as error:
         raise InputError(f"{path} is not JSON: {error}.") from error
     try:
-        config = {key: value for key, value in (config | config.get("text_config", {})).items() if value is not None}
+        text_config = config.get("text_config") or {}
+        config = {key: value for part in (config, text_config) for key, value in part.items() if value is not None}
         if features := _unsupported_features(config):
-            raise unsupported(str(path), ", ".join(features))
-        return _shape(path.resolve().parent.name if path.name == "config.json" else path.stem, config)
+            raise unsupported(name or str(path), ", ".join(features))
+        return _shape(name or (path.absolute().parent.name if path.name == "config.json" else path.stem), config)
+    except NotImplementedError as error:
+        raise unsupported(name or str(path), str(error)) from error
     except KeyError as error:
         raise InputError(f"{path} has no {error}. Give the model's Hugging Face config.json.") from error
-    except (TypeError, AttributeError, ZeroDivisionError) as error:
+    except (TypeError, AttributeError, ArithmeticError) as error:
         raise InputError(f"{path} is not a Hugging Face model config: {error}.") from error
 
 
 def unsupported(name: str, features: str) -> InputError:
     return InputError(
         f"{name} needs what jaxsim does not model: {features}. "
-        "Choose a 16-bit model with grouped-query attention and a dense or plain mixture-of-experts MLP."
+        "Choose a model with grouped-query, sliding-window or latent attention, and gated MLPs or experts."
     )
 
 
-def _unsupported_features(config: dict[str, Any]) -> list[str]:
-    layer_types = config.get("layer_types", ())
+def _unsupported_features(config: Config) -> list[str]:
     dtype = config.get("dtype", config.get("torch_dtype", "bfloat16"))
-    shared_expert_keys = ("n_shared_experts", "shared_expert_intermediate_size", "shared_intermediate_size")
+    other_layers = set(config.get("layer_types", ())) - {"full_attention", "sliding_attention"}
     found = {
-        "multi-head latent attention (MLA)": config.get("kv_lora_rank"),
-        "sliding-window attention": "sliding_attention" in layer_types
-        or (config.get("sliding_window") and config.get("use_sliding_window", True)),
-        "linear attention": "linear_attention" in layer_types,
-        "quantised weights": config.get("quantization_config"),
+        **{kind.replace("_", " "): True for kind in sorted(other_layers)},
+        "sparse attention": config.get("index_topk"),
+        "chunked attention": config.get("attention_chunk_size"),
+        "values of another size than keys": config.get("v_head_dim") != config.get("qk_nope_head_dim"),
         f"{dtype} weights": dtype not in ("bfloat16", "float16"),
-        "shared experts": any(config.get(key) for key in shared_expert_keys),
-        "dense layers among MoE layers": config.get("first_k_dense_replace")
-        or config.get("mlp_only_layers")
-        or config.get("decoder_sparse_step", 1) != 1,
     }
     features = [feature for feature, is_used in found.items() if is_used]
     if not features and config["model_type"] not in _MODEL_TYPES:
@@ -58,26 +63,69 @@ def _unsupported_features(config: dict[str, Any]) -> list[str]:
     return features
 
 
-def _shape(name: str, config: dict[str, Any]) -> ModelShape:
-    heads = config["num_attention_heads"]
-    experts = config.get("num_experts", config.get("num_local_experts", 0))
+def _shape(name: str, config: Config) -> ModelShape:
+    heads, mlp = config["num_attention_heads"], _mlp(config)
+    latent = config.get("kv_lora_rank", 0)
+    precision, expert_precision, kv_precision = precisions(config.get("quantization_config"), "experts" in mlp)
     return ModelShape(
         name=name,
         layers=config["num_hidden_layers"],
         hidden_size=config["hidden_size"],
         heads=heads,
-        kv_heads=config.get("num_key_value_heads", heads),
-        head_dim=config.get("head_dim", config["hidden_size"] // heads),
-        intermediate_size=config.get("moe_intermediate_size") or config["intermediate_size"],
+        kv_heads=heads if latent else config.get("num_key_value_heads", heads),
+        head_dim=config["qk_nope_head_dim"] if latent else config.get("head_dim", config["hidden_size"] // heads),
         vocab_size=config["vocab_size"],
         max_model_len=_max_model_len(config),
-        experts=experts,
-        experts_per_token=config["num_experts_per_tok"] if experts else 0,
         tied_embeddings=bool(config.get("tie_word_embeddings")),
+        qk_norm=bool(config.get("use_qk_norm", config["model_type"] in _WITH_QK_NORM)),
+        kv_lora_rank=latent,
+        q_lora_rank=config.get("q_lora_rank", 0) if latent else 0,
+        rope_head_dim=config["qk_rope_head_dim"] if latent else 0,
+        precision=precision,
+        expert_precision=expert_precision,
+        kv_precision=kv_precision,
+        **mlp,
+        **_window(config),
     )
 
 
-def _max_model_len(config: dict[str, Any]) -> int:
+def _mlp(config: Config) -> dict[str, Any]:
+    experts = config.get("num_experts") or config.get("num_local_experts") or config.get("n_routed_experts")
+    if not experts:
+        return {"intermediate_size": config["intermediate_size"]}
+    expert_size = config.get("moe_intermediate_size") or config["intermediate_size"]
+    dense_layers = sum(
+        layer < config.get("first_k_dense_replace", 0)
+        or layer % config.get("moe_layer_freq", 1) != 0
+        or (layer + 1) % config.get("decoder_sparse_step", 1) != 0
+        or layer in config.get("mlp_only_layers", ())
+        for layer in range(config["num_hidden_layers"])
+    )
+    return {
+        "intermediate_size": expert_size,
+        "experts": experts,
+        "experts_per_token": config["num_experts_per_tok"],
+        "shared_intermediate_size": config.get("shared_expert_intermediate_size")
+        or config.get("shared_intermediate_size")
+        or config.get("n_shared_experts", 0) * expert_size,
+        "dense_layers": dense_layers,
+        "dense_intermediate_size": config["intermediate_size"] if dense_layers else 0,
+    }
+
+
+def _window(config: Config) -> dict[str, Any]:
+    # Qwen's configs carry a window that is off unless they say otherwise.
+    is_on = config.get("use_sliding_window", not config["model_type"].startswith("qwen"))
+    if "layer_types" in config:
+        layers = config["layer_types"].count("sliding_attention")
+    elif is_on and config.get("sliding_window"):
+        layers = max(0, config["num_hidden_layers"] - config.get("max_window_layers", 0))
+    else:
+        layers = 0
+    return {"sliding_window": config["sliding_window"], "sliding_layers": layers} if layers else {}
+
+
+def _max_model_len(config: Config) -> int:
     """As vLLM derives it: RoPE scaling stretches the trained length, unless the config already counts it."""
     length = config["max_position_embeddings"]
     rope = config.get("rope_scaling", config.get("rope_parameters", {}))

@@ -1,0 +1,50 @@
+"""Finding a GPU by name or path."""
+
+from pathlib import Path
+
+from jaxsim.errors import InputError
+from jaxsim.specs.gpu import NVLINK_LATENCY_S, PCIE_LATENCY_S, Gpu
+from jaxsim.specs.gpu_sheet import read_sheet
+from jaxsim.specs.names import suggest
+from jaxsim.specs.units import GIB
+
+_SHEETS = {
+    # Memory GiB, link GB/s and latency, memory GB/s, TFLOP/s in BF16, FP8 and FP4, HB domain, NIC Gb/s, watts, pack.
+    "a100": (80, 300, NVLINK_LATENCY_S, 2039, 312, 0, 0, 8, 200, 400, "a100"),
+    "b200": (180, 900, NVLINK_LATENCY_S, 7700, 2250, 4500, 9000, 8, 800, 1000, "b200"),
+    "gb200": (185, 900, NVLINK_LATENCY_S, 8000, 2500, 5000, 10000, 72, 800, 1200, "gb200"),
+    "h100": (80, 450, NVLINK_LATENCY_S, 3350, 989, 1978, 0, 8, 400, 700, "h100"),
+    "h20": (96, 450, NVLINK_LATENCY_S, 4000, 148, 296, 0, 8, 400, 400, "h200"),
+    "h200": (141, 450, NVLINK_LATENCY_S, 4800, 989, 1978, 0, 8, 400, 700, "h200"),
+    "l40s": (45, 32, PCIE_LATENCY_S, 864, 362, 724, 0, 8, 400, 350, "l40s"),
+    "rtx4090": (25_250_627_584 / GIB, 32, PCIE_LATENCY_S, 1008, 165, 330, 0, 8, 400, 450, "l40s"),
+    "rtxpro6000": (95.6, 64, PCIE_LATENCY_S, 1792, 468, 936, 1872, 8, 400, 600, "rtxpro6000"),
+}
+BUILTIN_GPUS = {
+    name: Gpu(
+        name,
+        round(gib * GIB),
+        link * 1e9,
+        latency_s,
+        memory * 1e9,
+        bf16 * 1e12,
+        fp8 * 1e12,
+        fp4 * 1e12,
+        domain,
+        nic * 1e9 / 8,
+        float(watts),
+        pack,
+    )
+    for name, (gib, link, latency_s, memory, bf16, fp8, fp4, domain, nic, watts, pack) in _SHEETS.items()
+}
+
+
+def load_gpu(name_or_path: str | Path) -> Gpu:
+    """A spec sheet in a `.toml` file, or a built-in GPU. Case, separators, `_sxm` and `_server` are ignored."""
+    name = str(name_or_path)
+    if name.endswith(".toml"):
+        return read_sheet(Path(name))
+    key = "".join(filter(str.isalnum, name.lower())).removesuffix("sxm").removesuffix("server")
+    if key not in BUILTIN_GPUS:
+        raise InputError(f"Unknown GPU {name!r}. {suggest(name, BUILTIN_GPUS)} A .toml spec sheet describes any other.")
+    return BUILTIN_GPUS[key]

@@ -1,0 +1,19 @@
+"""The number formats of weights and of the KV cache."""
+
+from typing import Literal
+
+# `fp8` has one scale a tensor or channel, and `fp8_block` one for each 128 x 128 block; their kernels differ.
+Precision = Literal["bf16", "fp8", "fp8_block", "nvfp4", "mxfp4", "int4"]
+KvPrecision = Literal["bf16", "fp8"]
+
+BYTES_PER_ELEMENT = 2  # Activations are 16-bit at every precision of the weights.
+
+# With the scales: 8 bits for 16 weights in NVFP4 and for 32 in MXFP4, and 16 bits for 32 in INT4.
+BYTES_PER_WEIGHT: dict[Precision, float] = {
+    "bf16": 2,
+    "fp8": 1,
+    "fp8_block": 1 + 4 / 128**2,
+    "nvfp4": 1 / 2 + 1 / 16,
+    "mxfp4": 1 / 2 + 1 / 32,
+    "int4": 1 / 2 + 2 / 32,
+}
