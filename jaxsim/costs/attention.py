@@ -97,16 +97,20 @@ class AttentionWork(NamedTuple):
 
 
 class AttentionCost(eqx.Module):
-    """One layer on one GPU. A mixed step never costs less than either of its parts."""
+    """One layer on one GPU. A mixed step never costs less than either of its parts. None was not measured."""
 
-    prefill: PrefillAttention
-    decode: DecodeAttention
-    mixed: MixedAttention
+    prefill: PrefillAttention | None = None
+    decode: DecodeAttention | None = None
+    mixed: MixedAttention | None = None
 
     def __call__(self, work: AttentionWork) -> Seconds:
-        """For checking against measurements; `jaxsim.step` holds the form that can be traced."""
+        """For checking against measurements; `jaxsim.step` holds the form that can be traced, and adds the pack."""
         tokens, cached, *decodes = work
-        prefill_s = np.asarray(self.prefill(tokens, cached)) * (tokens > 0)
-        decode_s = self.decode(*decodes) * (work.decodes > 0)
-        mixed_s = self.mixed(*decodes, tokens, prefill_s) * (tokens * work.decodes > 0)
+
+        def where(module: MonotoneCost | None, applies: np.ndarray, *sizes: Sizes) -> Any:
+            return np.zeros(applies.shape) if module is None else module(*sizes) * applies
+
+        prefill_s = np.asarray(where(self.prefill, tokens > 0, tokens, cached))
+        decode_s = where(self.decode, work.decodes > 0, *decodes)
+        mixed_s = where(self.mixed, tokens * work.decodes > 0, *decodes, tokens, prefill_s)
         return mixed_s.clip(min=decode_s).clip(min=prefill_s)

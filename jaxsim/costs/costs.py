@@ -1,6 +1,7 @@
 """Everything in one cost file."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,31 +33,47 @@ class Provenance:
 
 @dataclass(frozen=True, eq=False)
 class Costs:
-    """Fitted kernel costs of one model on one GPU. The dictionaries are keyed by tensor-parallel size."""
+    """Measured costs on one GPU, laid over a pack. The dictionaries are keyed by tensor-parallel size.
 
-    model: ModelShape
+    - `by_degree` holds what was measured for `model`: any subset of the families of `KernelCosts` at each size.
+    - `pack` prices everything else, and always the collectives. If it is None, that is the built-in pack of `gpu`,
+      scaled to its spec sheet; a `gpu` without a sheet needs every family measured.
+    - A pack that was refitted, whole or in one operator such as the all-reduce, goes in `pack`. Such a file serves
+      every model and size, and with nothing else in it has `model=None` and empty dictionaries.
+    """
+
+    model: ModelShape | None
     gpu: Gpu
     provenance: Provenance
     held_out: dict[int, dict[str, HeldOutError]]
     by_degree: dict[int, KernelCosts]
+    pack: Any = None
+
+    def covers(self, model: ModelShape, tensor_parallel_size: int) -> bool:
+        """Whether kernels were measured for `model`, which may differ from the profiled one in depth and length."""
+        same_kernels = self.model is not None and self.model.kernel_shape == model.kernel_shape
+        return same_kernels and tensor_parallel_size in self.by_degree
 
     def kernels(self, model: ModelShape, tensor_parallel_size: int) -> KernelCosts:
-        """The kernels for `model`, which may differ from the profiled one in depth and length but not in shape."""
+        """What was measured for `model`. A file without a pack of its own refuses what it does not cover."""
+        model.check_tensor_parallel_size(tensor_parallel_size)
+        if self.covers(model, tensor_parallel_size):
+            return jax.tree.map(jnp.asarray, self.by_degree[tensor_parallel_size])
+        if self.pack is not None or self.model is None:
+            return KernelCosts()
         profiled = self.model.kernel_shape
         differences = [
             f"{name} is {size}, not {profiled[name]}"
             for name, size in model.kernel_shape.items()
             if size != profiled[name]
         ]
+        remedy = "fit a profile that has it, or give --gpu in place of --costs"
         if differences:
             raise InputError(
                 f"These costs are for {self.model.name}, and {model.name} has other kernels: "
-                f"{'; '.join(differences)}. Fit a profile of {model.name} with `jaxsim fit`."
+                f"{'; '.join(differences)}. Choose that model, {remedy}."
             )
-        model.check_tensor_parallel_size(tensor_parallel_size)
-        if tensor_parallel_size not in self.by_degree:
-            raise InputError(
-                f"{self.model.name} on {self.gpu.name} was not profiled at tensor-parallel size "
-                f"{tensor_parallel_size}. Choose {' or '.join(map(str, self.by_degree))}, or fit a profile that has it."
-            )
-        return jax.tree.map(jnp.asarray, self.by_degree[tensor_parallel_size])
+        raise InputError(
+            f"{self.model.name} on {self.gpu.name} was not profiled at tensor-parallel size "
+            f"{tensor_parallel_size}. Choose {' or '.join(map(str, self.by_degree))}, {remedy}."
+        )

@@ -1,4 +1,4 @@
-"""The kernels of one model on one GPU at one tensor-parallel degree."""
+"""What was measured of one model on one GPU at one tensor-parallel degree."""
 
 from dataclasses import dataclass
 
@@ -11,24 +11,36 @@ from jaxsim.costs.moe import MoeCost
 
 @dataclass(frozen=True)
 class MeasuredRange:
-    """The largest sizes that every kernel concerned was measured at."""
+    """The largest sizes that every kernel concerned was measured at; 0 where no such kernel was."""
 
-    context: int
-    step_tokens: int
-    sequences: int
-    mixed_decodes: int  # Beside a prefill chunk.
-    unequal_contexts: bool
+    context: int = 0
+    step_tokens: int = 0
+    sequences: int = 0
+    mixed_decodes: int = 0  # Beside a prefill chunk.
+    unequal_contexts: bool = False
 
 
 class KernelCosts(eqx.Module):
-    """Seconds on one GPU, without collectives. Every leaf is a float array that can be differentiated."""
+    """Seconds on one GPU, without collectives. Every leaf is a float array that can be differentiated.
 
-    layer: Curve  # One layer's projections, norms and dense MLP, by tokens.
-    embedding: Curve  # With the final norm; once a step, by tokens.
-    head: Curve  # With the sampler; once a step, by sequences.
-    attention: AttentionCost  # One layer.
-    moe: MoeCost | None  # One layer.
-    measured: MeasuredRange = eqx.field(static=True)
+    A family that is None was not measured, and comes from the GPU's pack. So `KernelCosts()` is the pack alone.
+    """
+
+    # One layer's projections, norms, RoPE and residuals, by tokens, with the MLP of a model that has no experts.
+    # The shared experts and dense layers of an MoE model always come from the pack.
+    layer: Curve | None = None
+    embedding: Curve | None = None  # With the final norm; once a step, by tokens.
+    head: Curve | None = None  # With the sampler; once a step, by sequences.
+    attention: AttentionCost = eqx.field(default_factory=AttentionCost)  # One layer that sees the whole context.
+    moe: MoeCost | None = None  # One layer's router and routed experts.
+    measured: MeasuredRange = eqx.field(static=True, default=MeasuredRange())
+
+    @property
+    def families(self) -> dict[str, bool]:
+        """Whether each family of operators was measured."""
+        attention = {f"{name} attention": module for name, module in vars(self.attention).items()}
+        modules = {"dense layers": self.layer, "embedding": self.embedding, "head": self.head, "MoE": self.moe}
+        return {name: module is not None for name, module in (modules | attention).items()}
 
 
 def outside_measured_range(kernels: KernelCosts, context: int, step_tokens: int, sequences: int) -> list[str]:
@@ -41,14 +53,14 @@ def outside_measured_range(kernels: KernelCosts, context: int, step_tokens: int,
             ("Steps reach {} tokens", step_tokens, measured.step_tokens),
             ("Steps reach {} sequences", sequences, measured.sequences),
         )
-        if reached > limit
+        if reached > limit > 0
     ]
-    if measured.mixed_decodes + 1 < sequences <= measured.sequences:
+    if kernels.attention.mixed is not None and measured.mixed_decodes + 1 < sequences <= measured.sequences:
         sentences.append(
             f"Steps reach {sequences:,} sequences, but the profile has at most {measured.mixed_decodes:,} decodes "
             "beside a prefill; mixed steps past that are extrapolated."
         )
-    if sequences > 1 and not measured.unequal_contexts:
+    if kernels.attention.decode is not None and sequences > 1 and not measured.unequal_contexts:
         sentences.append("The profile has no batches of unequal contexts, so they cost as if all were at the mean.")
     if kernels.moe is not None and kernels.moe.shards > 1:
         sentences.append(
