@@ -48,6 +48,7 @@ BUILTIN_MODELS = (
     ),
     replace(
         ModelShape("gpt-oss-120b", 36, 2880, 64, 8, 64, 2880, 201088, 131072, 128, 4),
+        attention_sinks=True,
         sliding_window=128,
         sliding_layers=18,
         expert_precision="mxfp4",

@@ -30,6 +30,7 @@ class Gpu:
     hb_domain_size: int = 8
     nic_bandwidth_bytes_per_s: float = 50e9
     power_w: float = 0.0
+    l2_cache_bytes: int = 2**26
     pack: str = ""  # The built-in pack whose kernels it runs, scaled to this sheet. By default, the nearest.
 
     def __post_init__(self) -> None:

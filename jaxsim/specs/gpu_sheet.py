@@ -27,6 +27,7 @@ _KEYS: dict[str, tuple[str, tuple[type, ...], Callable[[Any], Any]]] = {
     "hb_domain_size": ("hb_domain_size", (int,), int),
     "nic_bandwidth": ("nic_bandwidth_bytes_per_s", (str,), parse_bandwidth),
     "watts": ("power_w", (int, float), float),
+    "l2_cache": ("l2_cache_bytes", (str,), parse_size),
     "pack": ("pack", (str,), str),
 }
 _REQUIRED = ("memory", "memory_bandwidth", "bf16_tflops")

@@ -78,6 +78,7 @@ def _shape(name: str, config: Config) -> ModelShape:
         max_model_len=_max_model_len(config),
         tied_embeddings=bool(config.get("tie_word_embeddings")),
         qk_norm=bool(config.get("use_qk_norm", config["model_type"] in _WITH_QK_NORM)),
+        attention_sinks=config["model_type"] == "gpt_oss",
         kv_lora_rank=latent,
         q_lora_rank=config.get("q_lora_rank", 0) if latent else 0,
         rope_head_dim=config["qk_rope_head_dim"] if latent else 0,
