@@ -1,0 +1,53 @@
+"""GPU packs: the times of a GPU's operators, for any shape and precision.
+
+    pack = load_pack("h100")
+    pack.gemm_s(GemmShape(n=6144, k=4096, precision="fp8"), tokens)
+    pack.prefill_s(AttentionShape(heads=32, kv_heads=8, head_size=128), tokens, cached)  # Or an `MlaShape`.
+    pack.decode_coefficients(MlaShape(heads=16, kv_precision="fp8"), decodes)  # [..., 3]: a + b·sum + c·longest.
+    pack.moe_s(MoeShape(2048, 768, experts=128, experts_per_token=8, ep=2), tokens)
+    pack.collective_s("graph_all_reduce", tensor_bytes, gpus=8)  # One of `COLLECTIVES`, on the pack's link.
+    pack.collective("all_gather", 8)(tensor_bytes, 8, link_bytes_per_s, link_latency_s)  # On any link.
+    pack.notes(shape, tokens=8192), pack.collective_notes("all_gather", 16)  # What is borrowed or extrapolated.
+
+    h20 = SpecSheet("h20", {"bf16": 148e12, "fp8": 296e12}, 4e12, 450e9, 2e-6, family="hopper")
+    nearest_pack(h20).scaled_to(h20)  # Differentiable in the spec sheet's numbers.
+
+Times are seconds, for one layer on one GPU. Precisions are the keys of `PRECISIONS`. Shapes and sizes are host values;
+the weights and the spec sheet may be traced. If nothing is a JAX array, the result is a NumPy array and nothing is
+compiled. Packs have no norms, activations, RoPE, sampler, router, mixed batches or unequal contexts.
+"""
+
+from jaxsim.costs.pack.attention import AttentionShape, MlaShape
+from jaxsim.costs.pack.collective import COLLECTIVES, Collective
+from jaxsim.costs.pack.gemm import GemmShape
+from jaxsim.costs.pack.moe import MoeShape
+from jaxsim.costs.pack.operators import OPERATORS
+from jaxsim.costs.pack.pack import GpuPack, PackError, PackRecord
+from jaxsim.costs.pack.precision import PRECISIONS
+from jaxsim.costs.pack.shipped import BUILTIN_PACK_FOLDER, PACK_FAMILIES, load_pack, nearest_pack
+from jaxsim.costs.pack.spec_sheet import SpecSheet
+from jaxsim.costs.pack.storage import PACK_FORMAT, pack_from_json, pack_to_json, read_pack, save_pack
+
+__all__ = [
+    "BUILTIN_PACK_FOLDER",
+    "COLLECTIVES",
+    "OPERATORS",
+    "PACK_FAMILIES",
+    "PACK_FORMAT",
+    "PRECISIONS",
+    "AttentionShape",
+    "Collective",
+    "GemmShape",
+    "GpuPack",
+    "MlaShape",
+    "MoeShape",
+    "PackError",
+    "PackRecord",
+    "SpecSheet",
+    "load_pack",
+    "nearest_pack",
+    "pack_from_json",
+    "pack_to_json",
+    "read_pack",
+    "save_pack",
+]

@@ -1,0 +1,63 @@
+"""A collective inside one high-bandwidth domain."""
+
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import ArrayLike, Float
+
+from jaxsim.costs.curve import Curve
+from jaxsim.costs.monotone import Sizes
+from jaxsim.costs.pack.work import Times
+
+# How often a ring passes the tensor round. "graph_all_reduce" is vLLM's own under CUDA graphs; the rest are NCCL's.
+COLLECTIVES = {"all_reduce": 2, "graph_all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
+
+
+def ring_share(kind: str, gpus: Any) -> Any:
+    """The bytes that each GPU sends in a ring, for each byte of the tensor."""
+    return COLLECTIVES[kind] * (gpus - 1) / gpus
+
+
+class Collective(eqx.Module):
+    """`hops · link latency + ring bytes / (efficiency · link bandwidth)`.
+
+    Bytes are those of the whole tensor, as nccl-tests counts them, and are host arrays. The GPUs, which need not be
+    a whole number, and the link's numbers may be traced.
+    """
+
+    kind: str = eqx.field(static=True)
+    gpu: str = eqx.field(static=True)  # Where it was measured.
+    gpu_counts: tuple[int, ...] = eqx.field(static=True)  # Rising, from 2 or more.
+    measured_hops: Float[Any, " counts"]  # The least time, over the link's latency.
+    link_bytes: tuple[Curve, ...]  # The rest of the time, times the link's bandwidth, over the ring's share.
+
+    def hops(self, gpus: Any) -> Times:
+        """Linear between the measured counts, and past them as between the last two."""
+        counts, hops = (1, *self.gpu_counts), [0, *abs(self.measured_hops)]
+        slope = _positive_part(hops[-1] - hops[-2]) / (counts[-1] - counts[-2])
+        return _interpolate(gpus, counts, hops) + slope * _positive_part(gpus - counts[-1])
+
+    def efficiency(self, tensor_bytes: Sizes, gpus: Any) -> Times:
+        """The share of the link's bandwidth that a ring would need to be as fast, latency aside."""
+        return tensor_bytes / self._link_bytes(tensor_bytes, gpus)
+
+    def __call__(self, tensor_bytes: Sizes, gpus: Any, link_bytes_per_s: ArrayLike, link_latency_s: ArrayLike) -> Times:
+        sent_bytes = ring_share(self.kind, gpus) * self._link_bytes(tensor_bytes, gpus)
+        return self.hops(gpus) * link_latency_s + sent_bytes / link_bytes_per_s
+
+    def _link_bytes(self, tensor_bytes: Sizes, gpus: Any) -> Times:
+        return _interpolate(gpus, self.gpu_counts, [curve(tensor_bytes) for curve in self.link_bytes])
+
+
+def _positive_part(value: Any) -> Any:
+    return value * (value > 0)
+
+
+def _interpolate(x: Any, knots: tuple[int, ...], values: list[Any]) -> Any:
+    """Level outside the knots. Unlike `numpy.interp` it can be traced, and unlike JAX's it compiles nothing."""
+    result = values[0]
+    for index, gap in enumerate(np.diff(knots).tolist()):
+        share = (_positive_part(x - knots[index]) - _positive_part(x - knots[index + 1])) / gap
+        result = result + share * (values[index + 1] - values[index])
+    return result

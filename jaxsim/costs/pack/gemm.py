@@ -1,0 +1,47 @@
+"""A linear layer."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxsim.costs.monotone import Basis, Sizes
+from jaxsim.costs.pack.precision import PRECISIONS
+from jaxsim.costs.pack.shape import Shape
+from jaxsim.costs.pack.work import BF16_BYTES, Work, stretches, terms
+
+_ROW_KNOTS = (0, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+_KERNEL_CHANGES = (1, 8, 16, 32, 64, 128, 256)  # Past these many rows, libraries change to a larger tile.
+_LARGEST_TILE_ROWS = 256
+
+
+@dataclass(frozen=True)
+class GemmShape(Shape):
+    """`k` inputs to `n` outputs on one GPU, with weights in `precision`."""
+
+    n: int
+    k: int
+    precision: str = "bf16"
+
+    @property
+    def kernel_precision(self) -> str:
+        return self.precision
+
+    def features(self) -> Basis:
+        return np.log2(terms(self.n, self.k, np.multiply(self.n, self.k, dtype=float)))
+
+
+def gemm_work(shape: GemmShape, tokens: Sizes) -> Work:
+    weights = np.multiply(shape.n, shape.k, dtype=float)
+    weight_bytes = weights * PRECISIONS[shape.precision].bytes_per_element
+    # One row too many pays for a whole tile.
+    stairs = [(tokens > low) * min(high - low, _LARGEST_TILE_ROWS) for low, high in itertools.pairwise(_ROW_KNOTS)]
+    tiled = np.ceil(tokens / _LARGEST_TILE_ROWS) * _LARGEST_TILE_ROWS
+    rows = [*stairs, *stretches(tokens, _ROW_KNOTS), *stretches(tiled, _ROW_KNOTS[-4:])]
+    changes = [tokens > knot for knot in _KERNEL_CHANGES]
+    activation_bytes = [part * (shape.n + shape.k) * BF16_BYTES for part in stretches(tokens, _ROW_KNOTS[::3])]
+    return Work(
+        fixed_s=terms(3e-6, *(1e-7 * change for change in changes)),
+        bytes=terms(weight_bytes, 0.1 * weight_bytes, *(0.02 * weight_bytes * c for c in changes), *activation_bytes),
+        flops=terms(2 * weights * tokens, *(0.3 * weights * part for part in rows)),
+    )

@@ -1,0 +1,142 @@
+"""A GPU's operators, for any shape and precision."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import ArrayLike, Float
+
+from jaxsim.costs.costs import Provenance
+from jaxsim.costs.pack.attention import AttentionShape, MlaShape
+from jaxsim.costs.pack.collective import COLLECTIVES, Collective
+from jaxsim.costs.pack.correction import Correction
+from jaxsim.costs.pack.gemm import GemmShape
+from jaxsim.costs.pack.moe import MoeShape
+from jaxsim.costs.pack.operators import OPERATORS
+from jaxsim.costs.pack.precision import kernels_for, peak_flops_per_s
+from jaxsim.costs.pack.shape import Shape
+from jaxsim.costs.pack.spec_sheet import SpecSheet
+from jaxsim.costs.pack.work import Times
+from jaxsim.errors import InputError
+
+_PROBE_TOKENS = 2.0**20  # Any number gives the same slopes; a large one loses no digits to the constant.
+
+
+class PackError(NamedTuple):
+    """Absolute relative error, in percent, on rows whose whole shape or message size the fit had not seen."""
+
+    rows: int
+    median_percent: float
+    p90_percent: float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PackRecord:
+    """How a pack was made."""
+
+    provenance: Provenance
+    held_out: dict[str, PackError]  # By operator, and "collectives". One with too few shapes to tell is absent.
+
+
+class GpuPack(eqx.Module):
+    """Seconds for one layer's operator on one GPU. Shapes and sizes are host values; weights and `spec` may be traced.
+
+    Sizes broadcast against each other. Times never fall as one grows, and never beat the GPU's roofline.
+    """
+
+    spec: SpecSheet
+    # By operator, the preferred first. Later ones supply the precisions and shapes that earlier ones lack.
+    corrections: dict[str, tuple[Correction, ...]]
+    collectives: dict[str, Collective]
+    record: PackRecord = eqx.field(static=True)
+
+    def scaled_to(self, spec: SpecSheet) -> "GpuPack":
+        """The same kernels on another GPU: each term follows the rate that bounds it, and launches stay as they are."""
+        return dataclasses.replace(self, spec=spec)
+
+    def gemm_s(self, shape: GemmShape, tokens: ArrayLike) -> Times:
+        """Includes quantising the activations, where the precision needs it."""
+        return self.time_s("gemm", shape, tokens)
+
+    def moe_s(self, shape: MoeShape, tokens: ArrayLike) -> Times:
+        """The busiest GPU's routed experts, for the tokens of the whole expert-parallel group."""
+        return self.time_s("moe", shape, tokens)
+
+    def prefill_s(
+        self, shape: AttentionShape | MlaShape, tokens: ArrayLike, cached: ArrayLike = 0, chunks: ArrayLike = 1
+    ) -> Times:
+        """Attention for equal chunks of `tokens`, each over `cached` tokens. At 0 tokens it is the launch alone."""
+        return self.time_s("mla_prefill" if isinstance(shape, MlaShape) else "prefill", shape, tokens, cached, chunks)
+
+    def decode_coefficients(self, shape: AttentionShape | MlaShape, decodes: ArrayLike) -> Float[Any, "*rows 3"]:
+        """a, b and c, for attention that takes `a + b·(sum of contexts) + c·(longest context)`.
+
+        Under a sliding window, a context counts only up to the window. None of the three falls as decodes are added.
+        """
+        operator = "mla_decode" if isinstance(shape, MlaShape) else "decode"
+        _, context_sum, context_max = _PROBE_TOKENS * np.eye(3)
+        probes_s = self.time_s(operator, shape, np.asarray(decodes)[..., None], context_sum, context_max)
+        return (probes_s - probes_s[..., :1] * np.array([0, 1, 1])) / np.array([1, _PROBE_TOKENS, _PROBE_TOKENS])
+
+    def time_s(self, operator: str, shape: Shape, *sizes: ArrayLike) -> Times:
+        """Any of `OPERATORS`, at the sizes that it names."""
+        correction, precision = self._kernel(operator, shape)
+        work = OPERATORS[operator].work(shape, *(np.asarray(size, float) for size in sizes))
+        flops_per_s = peak_flops_per_s(shape.kernel_precision, self.spec)
+        return work.time_s(correction(shape, precision), self.spec.hbm_bytes_per_s, flops_per_s)
+
+    def collective(self, kind: str, gpus: int) -> Collective:
+        """One of `COLLECTIVES`. vLLM leaves the all-reduce to NCCL on more GPUs than its own kernel serves."""
+        own = self.collectives.get(kind)
+        if kind == "graph_all_reduce" and (own is None or gpus > own.gpu_counts[-1]):
+            return self.collective("all_reduce", gpus)
+        if own is None:
+            raise InputError(f"The {self.spec.name} pack has no {kind!r}. A pack can have {', '.join(COLLECTIVES)}.")
+        return own
+
+    def collective_s(self, kind: str, tensor_bytes: ArrayLike, gpus: int) -> Times:
+        """On the spec sheet's link; 0 on one GPU. For another link, call `collective(kind, gpus)` with its numbers."""
+        link = self.spec.link_bytes_per_s, self.spec.link_latency_s
+        return self.collective(kind, gpus)(np.asarray(tensor_bytes, float), gpus, *link)
+
+    def notes(self, shape: Shape, **largest_sizes: float) -> list[str]:
+        """Sentences on what is borrowed, scaled or extrapolated for `shape`; none if it is all measured.
+
+        Sizes are named as in `OPERATORS`: `tokens`, `decodes`, `context_max` and so on.
+        """
+        notes = []
+        for name, operator in OPERATORS.items():
+            if not isinstance(shape, operator.shape):
+                continue
+            correction, precision = self._kernel(name, shape)
+            subject = f"{shape.kernel_precision} {operator.title}"
+            if precision != shape.kernel_precision:
+                notes.append(f"{subject} is scaled by roofline from {precision} on {correction.gpu}.")
+            elif correction.gpu != self.spec.name:
+                notes.append(f"{subject} is scaled from {correction.gpu}, as {self.spec.name} has no profile of it.")
+            if outside := correction.outside(shape.dimensions() | largest_sizes):
+                notes.append(f"{subject} is extrapolated to {' and '.join(outside)}.")
+        return notes
+
+    def collective_notes(self, kind: str, gpus: int) -> list[str]:
+        """Like `notes`."""
+        if gpus == 1:
+            return []
+        collective, notes = self.collective(kind, gpus), []
+        if collective.gpu != self.spec.name:
+            notes.append(f"{kind} is scaled from {collective.gpu}, as {self.spec.name} has no profile of it.")
+        low, high = collective.gpu_counts[0], collective.gpu_counts[-1]
+        if not low <= gpus <= high:
+            notes.append(f"{kind} is extrapolated to {gpus} GPUs (measured: {low} to {high}).")
+        return notes
+
+    def _kernel(self, operator: str, shape: Shape) -> tuple[Correction, str]:
+        """The correction to use, and the precision to ask it for."""
+        for precision in kernels_for(shape.kernel_precision, self.spec):
+            if measured := [each for each in self.corrections.get(operator, ()) if precision in each.precisions]:
+                return min(measured, key=lambda each: len(each.outside(shape.dimensions()))), precision
+        raise InputError(
+            f"The {self.spec.name} pack has no {OPERATORS[operator].title} that can stand for "
+            f"{shape.kernel_precision}. Fit it again over a built-in pack."
+        )

@@ -1,0 +1,65 @@
+"""The packs that come with jaxsim."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Collection
+from pathlib import Path
+
+from jaxsim.costs.pack.pack import GpuPack
+from jaxsim.costs.pack.spec_sheet import SpecSheet
+from jaxsim.costs.pack.storage import read_pack
+from jaxsim.errors import InputError
+from jaxsim.specs.names import suggest
+
+BUILTIN_PACK_FOLDER = Path(__file__).parent / "builtin"
+
+PACK_FAMILIES = {
+    "a100": "ampere",
+    "h100": "hopper",
+    "h200": "hopper",
+    "b200": "blackwell",
+    "gb200": "blackwell",
+    "l40s": "ada",
+    "rtxpro6000": "blackwell-rtx",
+}
+
+
+@functools.cache
+def load_pack(gpu_name: str) -> GpuPack:
+    """The built-in pack of one of `PACK_FAMILIES`. It borrows the precisions that only its family's other packs have."""
+    if gpu_name not in PACK_FAMILIES:
+        raise InputError(f"There is no pack for {gpu_name!r}. {suggest(gpu_name, PACK_FAMILIES)}")
+    pack = _read(gpu_name)
+    corrections = dict(pack.corrections)
+    for relative, family in PACK_FAMILIES.items():
+        if family == PACK_FAMILIES[gpu_name]:
+            for operator, (theirs,) in _read(relative).corrections.items():
+                if not any(set(theirs.precisions) <= set(ours.precisions) for ours in corrections[operator]):
+                    corrections[operator] += (theirs,)
+    return dataclasses.replace(pack, corrections=corrections)
+
+
+def nearest_pack(spec: SpecSheet, excluding: Collection[str] = ()) -> GpuPack:
+    """The built-in pack most like `spec`, not yet scaled to it. `excluding` names GPUs or families.
+
+    The GPU's own pack comes first, then its family's, and then the nearest in FLOP/s and in both bandwidths. The
+    numbers of `spec` must be concrete here, and may be traced in `scaled_to`.
+    """
+    names = [name for name, family in PACK_FAMILIES.items() if name not in excluding and family not in excluding]
+    if not names:
+        raise InputError(f"Excluding {', '.join(excluding)} leaves no pack. Exclude fewer.")
+    if spec.name in names:
+        return load_pack(spec.name)
+    relatives = [name for name in names if PACK_FAMILIES[name] == spec.family]
+    return load_pack(min(relatives or names, key=lambda name: math.dist(_place(spec), _place(_read(name).spec))))
+
+
+def _place(spec: SpecSheet) -> list[float]:
+    rates = spec.flops_per_s["bf16"], spec.hbm_bytes_per_s, spec.link_bytes_per_s
+    return [math.log(rate) for rate in rates]  # type: ignore[arg-type]
+
+
+@functools.cache
+def _read(gpu_name: str) -> GpuPack:
+    return read_pack(BUILTIN_PACK_FOLDER / f"{gpu_name}.json")

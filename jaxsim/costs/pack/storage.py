@@ -1,0 +1,78 @@
+"""Pack files: versioned JSON."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsim.costs.costs import Provenance
+from jaxsim.costs.curve import Curve
+from jaxsim.costs.pack.collective import Collective
+from jaxsim.costs.pack.correction import Correction
+from jaxsim.costs.pack.pack import GpuPack, PackError, PackRecord
+from jaxsim.costs.pack.spec_sheet import SpecSheet
+from jaxsim.errors import InputError
+from jaxsim.files import write_whole
+
+PACK_FORMAT = "jaxsim-pack"
+_VERSION = 1  # Raise it whenever a term of an operator's work or a feature of its shape changes.
+
+
+def pack_to_json(pack: GpuPack) -> dict[str, Any]:
+    """Plain dictionaries, lists and numbers."""
+    plain = jax.tree.map(lambda leaf: np.asarray(leaf).tolist(), pack)
+    return {"format": PACK_FORMAT, "version": _VERSION, "pack": dataclasses.asdict(plain)}
+
+
+def pack_from_json(document: Any, source: str | Path) -> GpuPack:
+    """The reverse of `pack_to_json`. Errors name `source`."""
+    if not isinstance(document, dict) or document.get("format") != PACK_FORMAT:
+        raise InputError(f"{source} is not a GPU pack. Make one with `jaxsim fit`.")
+    if document.get("version") != _VERSION:
+        raise InputError(
+            f"{source} is a pack of version {document.get('version')}, and this jaxsim reads version {_VERSION}. "
+            "Upgrade jaxsim, or fit the pack again."
+        )
+    try:
+        return _pack(**document["pack"])
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{source} is a damaged pack ({error!r}). Fit it again.") from error
+
+
+def save_pack(pack: GpuPack, path: str | Path) -> None:
+    write_whole(path, json.dumps(pack_to_json(pack), allow_nan=False, separators=(",", ":")) + "\n")
+
+
+def read_pack(path: str | Path) -> GpuPack:
+    try:
+        document = json.loads(Path(path).read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read the pack {path}: {error}. Give a file from `jaxsim fit`.") from error
+    return pack_from_json(document, path)
+
+
+def _pack(spec: Any, corrections: Any, collectives: Any, record: Any) -> GpuPack:
+    held_out = {name: PackError(*error) for name, error in record["held_out"].items()}
+    return GpuPack(
+        SpecSheet(**spec),
+        {name: tuple(_correction(**each) for each in stack) for name, stack in corrections.items()},
+        {kind: _collective(**fields) for kind, fields in collectives.items()},
+        PackRecord(Provenance(**record["provenance"]), held_out),
+    )
+
+
+def _correction(layers: Any, gpu: str, precisions: Any, feature_ranges: Any, measured: Any) -> Correction:
+    ranges = tuple(map(tuple, feature_ranges)), tuple(map(tuple, measured))
+    return Correction(tuple(map(_finite, layers)), gpu, tuple(precisions), *ranges)
+
+
+def _collective(kind: str, gpu: str, gpu_counts: Any, measured_hops: Any, link_bytes: Any) -> Collective:
+    curves = tuple(Curve(_finite(curve["weights"]), curve["knots"]) for curve in link_bytes)
+    return Collective(kind, gpu, tuple(gpu_counts), _finite(measured_hops), curves)
+
+
+def _finite(numbers: Any) -> Any:
+    return np.asarray_chkfinite(numbers, dtype=float)
