@@ -1,5 +1,8 @@
 import dataclasses
 import json
+import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from synthetic_profile import CONFIG
@@ -23,18 +26,27 @@ PUBLISHED_BILLIONS = {
     "Mixtral-8x7B-v0.1": 46.7,
     "Qwen3-8B": 8.2,
     "Qwen3-32B": 32.8,
+    "Qwen3-32B-FP8": 32.8,
     "Qwen3-30B-A3B": 30.5,
+    "Qwen3-235B-A22B-FP8": 235,
+    "MiniMax-M2.5": 229,
+    "DeepSeek-R1": 671,
+    "gpt-oss-120b": 117,
 }
-REFUSED = {
-    "DeepSeek-R1": "MLA",
-    "Kimi-K2.5": "MLA",
-    "MiniMax-M2.5": "quantised",
-    "Qwen3-235B-A22B-FP8": "quantised",
-    "Qwen3-32B-FP8": "quantised",
-    "Qwen3.5-397B-A17B": "linear attention",
-    "gpt-oss-120b": "sliding-window",
-}
+MOE = CONFIG | {"model_type": "qwen2_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+SHEET = """
+memory = "48GiB"
+memory_bandwidth = "2TB/s"
+bf16_tflops = 400
+"""
 LLAMA = load_model("Meta-Llama-3.1-8B")
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch):
+    download = Mock(side_effect=OSError("Repository Not Found"))
+    monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(hf_hub_download=download))
+    return download
 
 
 def load_config(folder, config):
@@ -51,16 +63,33 @@ def test_parameters_add_up_to_the_published_count(name, billions):
     assert load_model(name).parameters() == pytest.approx(billions * 1e9, rel=0.003)
 
 
-@pytest.mark.parametrize("name", PUBLISHED_BILLIONS)
+def test_kimi_has_about_a_trillion_parameters():
+    assert round(load_model("Kimi-K2.5").parameters() / 1e12, 1) == 1
+
+
+@pytest.mark.parametrize("name", [*PUBLISHED_BILLIONS, "Kimi-K2.5"])
 def test_a_builtin_model_equals_its_published_config(shared_data, name):
     assert load_model(name) == load_model(shared_data / "models" / name)
 
 
-@pytest.mark.parametrize(("name", "feature"), REFUSED.items())
-def test_an_unmodelled_feature_is_refused_alike_by_name_and_by_config(shared_data, name, feature):
-    for source in (name, shared_data / "models" / name / "config.json"):
-        with pytest.raises(InputError, match=feature):
+def test_linear_attention_is_refused_alike_by_name_and_by_config(shared_data):
+    for source in ("Qwen/Qwen3.5-397B-A17B", shared_data / "models" / "Qwen3.5-397B-A17B"):
+        with pytest.raises(InputError, match="does not model: linear attention"):
             load_model(source)
+
+
+@pytest.mark.parametrize(
+    "name", ["deepseek-ai/DeepSeek-R1", "moonshotai/Kimi-K2.5", "MiniMaxAI/MiniMax-M2.5", "openai/gpt-oss-120b"]
+)
+def test_a_builtin_id_needs_no_network(name):
+    assert load_model(name).name == name.split("/")[1]
+
+
+def test_another_id_is_fetched_from_the_hub(hub, tmp_path):
+    (tmp_path / "blob").write_text(json.dumps(CONFIG))
+    hub.side_effect = lambda *_: str(tmp_path / "blob")
+    assert load_model("someone/tiny") == dataclasses.replace(load_config(tmp_path, CONFIG), name="someone/tiny")
+    hub.assert_called_once_with("someone/tiny", "config.json")
 
 
 @pytest.mark.parametrize("name", ["meta-llama/Llama-3.1-8B", "meta-llama/Meta-Llama-3.1-8B-Instruct", "LLAMA-3.1-8b"])
@@ -77,9 +106,11 @@ def test_an_unknown_model_gets_the_nearest_name(name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"sliding_window": 4096}, "sliding-window"),
-        ({"shared_expert_intermediate_size": 512}, "shared experts"),
-        ({"mlp_only_layers": [0]}, "dense layers among MoE"),
+        ({"index_topk": 2048}, "sparse attention"),
+        ({"layer_types": ["chunked_attention"]}, "chunked attention"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes quantisation"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 8}}, "8-bit gptq quantisation"),
+        ({"quantization_config": {"config_groups": {"a": {"weights": {"num_bits": 8, "type": "int"}}}}}, "8-bit int"),
         ({"torch_dtype": "float32"}, "float32"),
         ({"model_type": "gpt_neox"}, "gpt_neox architecture"),
         ({"hidden_size": None}, "has no 'hidden_size'"),
@@ -101,8 +132,86 @@ def test_a_file_that_is_no_config_is_named(tmp_path, text):
         load_model(tmp_path)
 
 
-def test_a_window_that_is_switched_off_is_accepted(tmp_path):
-    assert load_config(tmp_path, CONFIG | {"sliding_window": 4096, "use_sliding_window": False}).head_dim == 64
+@pytest.mark.parametrize(
+    ("change", "layers"),
+    [
+        ({"model_type": "mistral"}, 6),
+        ({"model_type": "qwen2"}, 0),
+        ({"use_sliding_window": False}, 0),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 4}, 2),
+        ({"layer_types": ["sliding_attention", "full_attention"] * 3}, 3),
+    ],
+)
+def test_the_layers_with_a_window_are_counted(tmp_path, change, layers):
+    model = load_config(tmp_path, CONFIG | {"num_hidden_layers": 6, "sliding_window": 512} | change)
+    assert (model.sliding_layers, model.sliding_window) == (layers, 512 if layers else 0)
+
+
+def test_shared_experts_dense_layers_and_tied_embeddings_change_the_count_by_their_matrices(tmp_path):
+    plain = load_config(tmp_path, MOE)
+
+    def added(**change):
+        return (load_config(tmp_path, MOE | change).parameters() - plain.parameters()) / plain.hidden_size
+
+    assert added(shared_expert_intermediate_size=512) == plain.layers * 3 * 512
+    assert added(mlp_only_layers=[0]) == 3 * CONFIG["intermediate_size"] - 4 * (3 * 128 + 1)
+    assert added(tie_word_embeddings=True) == -plain.vocab_size
+
+
+@pytest.mark.parametrize(
+    ("scheme", "precisions"),
+    [
+        ({"quant_method": "fp8"}, "fp8 fp8 bf16"),
+        ({"quant_method": "awq", "bits": 4}, "int4 int4 bf16"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}, "nvfp4 nvfp4 fp8"),
+        ({"quant_algo": "NVFP4", "ignore": ["model.layers.0.self_attn*"]}, "bf16 nvfp4 bf16"),
+        ({"quant_method": "fp8", "ignored_layers": ["model.layers.0.self_attn.q_norm"]}, "fp8 fp8 bf16"),
+    ],
+)
+def test_precisions_are_read_from_the_config(tmp_path, scheme, precisions):
+    model = load_config(tmp_path, MOE | {"quantization_config": scheme})
+    assert [model.precision, model.expert_precision, model.kv_precision] == precisions.split()
+
+
+def test_quantization_overrides_only_what_the_checkpoint_quantises():
+    assert LLAMA.quantized("nvfp4").weight_bytes() < 0.4 * LLAMA.weight_bytes()
+    gpt, deepseek = load_model("gpt-oss-120b").quantized("nvfp4"), load_model("DeepSeek-R1")
+    assert (gpt.precision, gpt.expert_precision) == ("bf16", "nvfp4")
+    assert deepseek.quantized("fp8") == deepseek == deepseek.quantized()
+    assert deepseek.quantized("bf16").weight_bytes() == 2 * deepseek.parameters()
+    for option in ({"quantization": "gguf"}, {"kv_cache_dtype": "int4"}):
+        with pytest.raises(InputError, match="is not modelled"):
+            LLAMA.quantized(**option)
+
+
+def test_an_fp8_cache_holds_twice_the_tokens_and_a_latent_is_not_split():
+    assert blocks(LLAMA.quantized(kv_cache_dtype="fp8")) == pytest.approx(2 * blocks(), abs=1)
+    assert load_model("DeepSeek-R1").kv_bytes(1) == load_model("DeepSeek-R1").kv_bytes(8) == 2 * (512 + 64)
+
+
+def test_a_spec_sheet_is_read_with_its_units(tmp_path):
+    (tmp_path / "mine.toml").write_text(SHEET + 'nic_bandwidth = "800Gb/s"')
+    assert load_gpu(tmp_path / "mine.toml") == Gpu(
+        "mine", 48 * 2**30, memory_bandwidth_bytes_per_s=2e12, bf16_flops_per_s=4e14, nic_bandwidth_bytes_per_s=1e11
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "lacks memory and memory_bandwidth and bf16_tflops"),
+        ("memory =", "not TOML"),
+        (SHEET + "tflops = 3", "tflops is not a key"),
+        (SHEET + "hb_bandwidth = 450", "with its unit"),
+        (SHEET + 'hb_latency = "2"', "hb_latency: '2' is not a duration"),
+        (SHEET + "fp8_tflops = nan", "is nan"),
+        (SHEET + "hb_domain_size = 0", "hb_domain_size is 0"),
+    ],
+)
+def test_a_bad_spec_sheet_is_refused_with_its_path(tmp_path, text, message):
+    (tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(InputError, match=rf"mine\.toml.*{message}"):
+        load_gpu(tmp_path / "mine.toml")
 
 
 def test_yarn_stretches_the_length_limit(tmp_path):
@@ -143,6 +252,16 @@ def test_a_model_that_does_not_fit_says_by_how_much():
     short_gib = float(str(refusal.value).split("by ")[1].split()[0])
     enough = dataclasses.replace(gpu, memory_bytes=gpu.memory_bytes + (short_gib + 0.01) * 2**30)
     assert 2 <= kv_blocks(model, enough, 1, 16, 1.0, 2048, 256) <= 6  # 0.01 GiB is 2.6 blocks.
+
+
+def test_a_model_that_does_not_fit_names_the_least_degree_that_does():
+    model = load_model("Meta-Llama-3.1-70B")
+    for degree in (1, 2):
+        with pytest.raises(InputError, match="fits with --tensor-parallel-size 4"):
+            blocks(model, "l40s", degree)
+    assert blocks(model, "l40s", 4) > 2
+    with pytest.raises(InputError, match="size 16, but the HB domain has 8"):
+        blocks(load_model("DeepSeek-R1"), "h100", 8)
 
 
 @pytest.mark.parametrize("degree", [0, -2, 3, 64])

@@ -51,9 +51,9 @@ def _unsupported_features(config: Config) -> list[str]:
     dtype = config.get("dtype", config.get("torch_dtype", "bfloat16"))
     other_layers = set(config.get("layer_types", ())) - {"full_attention", "sliding_attention"}
     found = {
-        **{kind.replace("_", " "): True for kind in sorted(other_layers)},
         "sparse attention": config.get("index_topk"),
         "chunked attention": config.get("attention_chunk_size"),
+        **{kind.replace("_", " "): True for kind in sorted(other_layers)},
         "values of another size than keys": config.get("v_head_dim") != config.get("qk_nope_head_dim"),
         f"{dtype} weights": dtype not in ("bfloat16", "float16"),
     }
