@@ -9,7 +9,7 @@
     pack.collective("all_gather", 8)(tensor_bytes, 8, link_bytes_per_s, link_latency_s)  # On any link.
     pack.notes(shape, tokens=8192), pack.collective_notes("all_gather", 16)  # What is borrowed or extrapolated.
 
-    h20 = SpecSheet("h20", {"bf16": 148e12, "fp8": 296e12}, 4e12, 450e9, 2e-6, family="hopper")
+    h20 = spec_sheet(load_gpu("h20"))  # A `SpecSheet`.
     nearest_pack(h20).scaled_to(h20)  # Differentiable in the spec sheet's numbers.
 
 Times are seconds, for one layer on one GPU. Precisions are the keys of `PRECISIONS`. Shapes and sizes are host values;
@@ -24,7 +24,7 @@ from jaxsim.costs.pack.moe import MoeShape
 from jaxsim.costs.pack.operators import OPERATORS
 from jaxsim.costs.pack.pack import GpuPack, PackError, PackRecord
 from jaxsim.costs.pack.precision import PRECISIONS
-from jaxsim.costs.pack.shipped import BUILTIN_PACK_FOLDER, PACK_FAMILIES, load_pack, nearest_pack
+from jaxsim.costs.pack.shipped import BUILTIN_PACK_FOLDER, PACK_FAMILIES, load_pack, nearest_pack, spec_sheet
 from jaxsim.costs.pack.spec_sheet import SpecSheet
 from jaxsim.costs.pack.storage import PACK_FORMAT, pack_from_json, pack_to_json, read_pack, save_pack
 
@@ -50,4 +50,5 @@ __all__ = [
     "pack_to_json",
     "read_pack",
     "save_pack",
+    "spec_sheet",
 ]

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsim.costs.monotone import Basis, Sizes
-from jaxsim.costs.pack.precision import PRECISIONS
 from jaxsim.costs.pack.shape import Shape
-from jaxsim.costs.pack.work import BF16_BYTES, Work, stretches, terms
+from jaxsim.costs.pack.work import Work, stretches, terms
+from jaxsim.specs.precision import BYTES_PER_ELEMENT, BYTES_PER_WEIGHT, Precision
 
 _TILE_QUERIES = 64  # A shorter chunk still multiplies a whole tile of queries by every cached key.
 _KEY_KNOTS = (0, 16, 64, 128, 256, 512, 1024, 2048, 4096)
@@ -34,13 +34,13 @@ class AttentionShape(Shape):
     heads: int
     kv_heads: int
     head_size: int
-    kv_precision: str = "bf16"
+    kv_precision: Precision = "bf16"
     window: int = 0
 
     may_be_zero = ("window",)
 
     @property
-    def kernel_precision(self) -> str:
+    def kernel_precision(self) -> Precision:
         return self.kv_precision
 
     def features(self) -> Basis:
@@ -52,9 +52,9 @@ class AttentionShape(Shape):
 
     def unit(self) -> _Unit:
         width = np.multiply(self.heads, self.head_size, dtype=float)
-        kv_bytes = 2.0 * self.kv_heads * self.head_size * PRECISIONS[self.kv_precision].bytes_per_element
+        kv_bytes = 2.0 * self.kv_heads * self.head_size * BYTES_PER_WEIGHT[self.kv_precision]
         window = np.where(self.window, self.window, _NO_WINDOW)
-        return _Unit(kv_bytes, 2 * width * BF16_BYTES, 4 * width, 4 * width, window=window)
+        return _Unit(kv_bytes, 2 * width * BYTES_PER_ELEMENT, 4 * width, 4 * width, window=window)
 
 
 @dataclass(frozen=True)
@@ -66,26 +66,26 @@ class MlaShape(Shape):
     """
 
     heads: int
-    kv_precision: str = "bf16"
-    weight_precision: str = "bf16"
+    kv_precision: Precision = "bf16"
+    weight_precision: Precision = "bf16"
     latent_size: int = 512
     rope_size: int = 64
     nope_size: int = 128
     value_size: int = 128
 
     @property
-    def kernel_precision(self) -> str:
+    def kernel_precision(self) -> Precision:
         return self.kv_precision
 
     def features(self) -> Basis:
-        weight_bytes = PRECISIONS[self.weight_precision].bytes_per_element
+        weight_bytes = BYTES_PER_WEIGHT[self.weight_precision]
         return terms(np.log2(self.heads), weight_bytes < 2, weight_bytes < 1)
 
     def unit(self) -> _Unit:
         cached_size, head_size = self.latent_size + self.rope_size, self.nope_size + self.rope_size + self.value_size
         return _Unit(
-            kv_bytes=cached_size * PRECISIONS[self.kv_precision].bytes_per_element,
-            activation_bytes=4.0 * (self.heads * head_size + cached_size) * BF16_BYTES,
+            kv_bytes=cached_size * BYTES_PER_WEIGHT[self.kv_precision],
+            activation_bytes=4.0 * (self.heads * head_size + cached_size) * BYTES_PER_ELEMENT,
             prefill_pair_flops=2.0 * self.heads * head_size,
             decode_pair_flops=2.0 * self.heads * (cached_size + self.latent_size),
             expansion_flops=2.0 * self.heads * self.latent_size * (self.nope_size + self.value_size),

@@ -35,9 +35,10 @@ class Correction(eqx.Module):
     def outside(self, values: dict[str, Any]) -> list[str]:
         """A phrase for each of the named values that lies outside what was measured."""
         return [
-            f"{name} {values[name]:,.10g} (measured: {low:,.10g}" + (f" to {high:,.10g})" if high > low else ")")
+            f"{name} {np.max(values[name]):,.10g} (measured: {low:,.10g}"
+            + (f" to {high:,.10g})" if high > low else ")")
             for name, low, high in self.measured
-            if name in values and not low <= values[name] <= high
+            if name in values and np.any((values[name] < low) | (values[name] > high))
         ]
 
 

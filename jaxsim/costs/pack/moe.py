@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxsim.costs.monotone import Basis, Sizes
-from jaxsim.costs.pack.precision import PRECISIONS
 from jaxsim.costs.pack.shape import Shape
-from jaxsim.costs.pack.work import BF16_BYTES, Work, stretches, terms
+from jaxsim.costs.pack.work import Work, stretches, terms
+from jaxsim.specs.precision import BYTES_PER_ELEMENT, BYTES_PER_WEIGHT, Precision
 
 _POPULARITIES = (4, 1, 1 / 4, 1 / 16, 1 / 64)  # Of an expert, against the average. The fit mixes them.
 _LOAD_KNOTS = (0, 4, 16, 64, 256, 1024)  # Tokens an expert.
@@ -29,13 +29,13 @@ class MoeShape(Shape):
     experts_per_token: int
     tp: int = 1
     ep: int = 1
-    precision: str = "bf16"
+    precision: Precision = "bf16"
     skew: float = 1.01
 
     may_be_zero = ("skew",)
 
     @property
-    def kernel_precision(self) -> str:
+    def kernel_precision(self) -> Precision:
         return self.precision
 
     def features(self) -> Basis:
@@ -53,7 +53,7 @@ def moe_work(shape: MoeShape, tokens: Sizes) -> Work:
     local_experts = np.divide(shape.experts, shape.ep)
     choices = tokens * shape.experts_per_token
     load = choices / shape.experts
-    expert_bytes = shape.expert_weights() * PRECISIONS[shape.precision].bytes_per_element
+    expert_bytes = shape.expert_weights() * BYTES_PER_WEIGHT[shape.precision]
     token_flops = 2 * shape.expert_weights()
     fewest_active = np.minimum(tokens, 1) * np.maximum(shape.experts_per_token / shape.ep, 1)
     active = [
@@ -68,8 +68,8 @@ def moe_work(shape: MoeShape, tokens: Sizes) -> Work:
             expert_bytes * fewest_active,
             *(0.15 * expert_bytes * each for each in active),
             # Every choice is zeroed and summed, even one for an expert on another GPU.
-            *(part * shape.hidden_size * BF16_BYTES for part in stretches(choices, (0, 2**11, 2**14))),
-            choices / shape.ep * (shape.hidden_size + 3 * shape.intermediate_size / shape.tp) * BF16_BYTES,
+            *(part * shape.hidden_size * BYTES_PER_ELEMENT for part in stretches(choices, (0, 2**11, 2**14))),
+            choices / shape.ep * (shape.hidden_size + 3 * shape.intermediate_size / shape.tp) * BYTES_PER_ELEMENT,
         ),
         flops=terms(
             token_flops * choices / shape.ep,

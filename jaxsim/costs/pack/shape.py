@@ -9,6 +9,7 @@ from jaxtyping import Float
 from jaxsim.costs.pack.precision import PRECISIONS
 from jaxsim.errors import InputError
 from jaxsim.specs.names import suggest
+from jaxsim.specs.precision import Precision
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Shape:
                 raise InputError(f"{self} has no meaning: {name} must be positive.")
 
     @property
-    def kernel_precision(self) -> str:
+    def kernel_precision(self) -> Precision:
         """The precision that selects the kernel."""
         raise NotImplementedError
 

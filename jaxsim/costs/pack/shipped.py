@@ -10,6 +10,7 @@ from jaxsim.costs.pack.pack import GpuPack
 from jaxsim.costs.pack.spec_sheet import SpecSheet
 from jaxsim.costs.pack.storage import read_pack
 from jaxsim.errors import InputError
+from jaxsim.specs import Gpu
 from jaxsim.specs.names import suggest
 
 BUILTIN_PACK_FOLDER = Path(__file__).parent / "builtin"
@@ -27,7 +28,7 @@ PACK_FAMILIES = {
 
 @functools.cache
 def load_pack(gpu_name: str) -> GpuPack:
-    """The built-in pack of one of `PACK_FAMILIES`. It borrows the precisions that only its family's other packs have."""
+    """The built-in pack of one of `PACK_FAMILIES`. It borrows missing precisions from its family."""
     if gpu_name not in PACK_FAMILIES:
         raise InputError(f"There is no pack for {gpu_name!r}. {suggest(gpu_name, PACK_FAMILIES)}")
     pack = _read(gpu_name)
@@ -38,6 +39,21 @@ def load_pack(gpu_name: str) -> GpuPack:
                 if not any(set(theirs.precisions) <= set(ours.precisions) for ours in corrections[operator]):
                     corrections[operator] += (theirs,)
     return dataclasses.replace(pack, corrections=corrections)
+
+
+def spec_sheet(gpu: Gpu) -> SpecSheet:
+    """The numbers of `gpu` that a pack follows."""
+    if not gpu.has_spec_sheet:
+        raise InputError(f"A pack needs the FLOP/s and memory bandwidth of {gpu.name}. Give its spec sheet as --gpu.")
+    flops_per_s = {"bf16": gpu.bf16_flops_per_s, "fp8": gpu.fp8_flops_per_s, "fp4": gpu.fp4_flops_per_s}
+    return SpecSheet(
+        gpu.name,
+        {arithmetic: rate for arithmetic, rate in flops_per_s.items() if rate > 0},
+        gpu.memory_bandwidth_bytes_per_s,
+        gpu.link_bandwidth_bytes_per_s,
+        gpu.link_latency_s,
+        PACK_FAMILIES.get(gpu.pack or gpu.name, ""),
+    )
 
 
 def nearest_pack(spec: SpecSheet, excluding: Collection[str] = ()) -> GpuPack:

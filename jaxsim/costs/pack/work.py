@@ -13,8 +13,6 @@ from jaxsim.costs.monotone import Basis, Sizes, join
 
 Times = Float[Any, "*rows"]  # A NumPy array, or a JAX array if anything that went into it was one.
 
-BF16_BYTES = 2  # Activations keep 16 bits whatever the weights have.
-
 
 class Work(NamedTuple):
     """Non-negative terms, none of which falls as a size grows.
