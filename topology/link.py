@@ -1,27 +1,23 @@
-"""Ring collectives over equal links."""
+"""The link between the GPUs of one HB domain."""
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxsim.costs import CollectiveCost
+from jaxsim.costs.monotone import Seconds, Sizes
+from jaxsim.costs.pack import Collective
 
 
-def _as_float(value: ArrayLike) -> Array:
+def as_float(value: ArrayLike) -> Array:
     return jnp.asarray(value, dtype=float)
 
 
 class Link(eqx.Module):
     """Bandwidth is per GPU and one way; latency is per hop."""
 
-    bandwidth_bytes_per_s: Float[Array, ""] = eqx.field(converter=_as_float)
-    latency_s: Float[Array, ""] = eqx.field(converter=_as_float)
+    bandwidth_bytes_per_s: Float[Array, ""] = eqx.field(converter=as_float)
+    latency_s: Float[Array, ""] = eqx.field(converter=as_float)
 
-    def all_gather_s(self, tensor_bytes: Float[ArrayLike, "*rows"], gpus: int) -> Float[Array, "*rows"]:
-        """Each GPU starts with 1/gpus of the tensor, and passes a part on in each of gpus - 1 hops."""
-        hops = gpus - 1
-        return CollectiveCost(hops * self.latency_s, hops / gpus / self.bandwidth_bytes_per_s)(tensor_bytes)
-
-    def all_reduce_s(self, tensor_bytes: Float[ArrayLike, "*rows"], gpus: int) -> Float[Array, "*rows"]:
-        """A reduce-scatter, which costs what an all-gather does, then an all-gather."""
-        return 2 * self.all_gather_s(tensor_bytes, gpus)
+    def collective_s(self, collective: Collective, tensor_bytes: Sizes, gpus: int) -> Seconds:
+        """A fitted collective, with the hops and the efficiency that were measured, on this link."""
+        return collective(tensor_bytes, gpus, self.bandwidth_bytes_per_s, self.latency_s)

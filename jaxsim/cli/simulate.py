@@ -7,27 +7,22 @@ from typing import Annotated, Any
 import typer
 
 import jaxsim
+from jaxsim.cli import options
+from jaxsim.cli.options import engine, output
 from jaxsim.errors import InputError
 from jaxsim.files import write_whole
 from jaxsim.report.serving import print_serving, serving_summary
-
-
-def _engine(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Engine, as in `vllm serve`")
 
 
 def _load(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Load: a trace, or generated as in `vllm bench serve`")
 
 
-def _output(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Results")
-
-
 def simulate(
-    model: Annotated[str, typer.Option(help="A built-in name, or a config.json or its folder.")],
-    gpu: Annotated[str | None, typer.Option(help="A GPU with built-in costs.")] = None,
-    costs: Annotated[Path | None, typer.Option(help="A cost file from `jaxsim fit`.")] = None,
+    model: options.Model,
+    gpu: options.Gpu = None,
+    costs: options.Costs = None,
+    use_profile: options.Profile = True,
     trace: Annotated[Path | None, _load("An Azure CSV or Mooncake JSONL file.")] = None,
     rate_scale: Annotated[float, _load("Send the requests this many times as fast.")] = 1.0,
     trace_block_size: Annotated[int | None, _load("Tokens for each hash id, if the trace leaves it open.")] = None,
@@ -45,33 +40,38 @@ def simulate(
     num_prefixes: Annotated[int | None, _load("How many different prefixes.")] = None,
     seed: Annotated[int | None, _load("Of the generated load. By default 0.")] = None,
     max_concurrency: Annotated[int | None, _load("A closed loop: at most this many are outstanding.")] = None,
-    tensor_parallel_size: Annotated[int, _engine("GPUs that share the model.", "--tensor-parallel-size", "-tp")] = 1,
-    max_num_seqs: Annotated[int | None, _engine("Running requests. By default, vLLM's for the GPU.")] = None,
-    max_num_batched_tokens: Annotated[int | None, _engine("Tokens a step. By default, vLLM's for the GPU.")] = None,
-    max_model_len: Annotated[int | None, _engine("Prompt and output tokens. By default, the model's.")] = None,
-    block_size: Annotated[int, _engine("Tokens in a KV block.")] = 16,
-    gpu_memory_utilization: Annotated[float, _engine("The fraction of memory that vLLM may use.")] = 0.9,
-    num_gpu_blocks_override: Annotated[int | None, _engine("KV blocks. By default, what memory holds.")] = None,
-    enable_prefix_caching: Annotated[bool, _engine("Reuse the KV of equal prefixes.")] = True,
-    enable_chunked_prefill: Annotated[bool, _engine("Split prompts across steps.")] = True,
-    long_prefill_token_threshold: Annotated[int, _engine("The most tokens of one prompt in a step; 0 is off.")] = 0,
-    async_scheduling: Annotated[bool, _engine("Plan each step while the one before runs.")] = True,
-    enforce_eager: Annotated[bool, _engine("Do not pad steps to CUDA graphs.")] = False,
-    hb_bandwidth: Annotated[str | None, _engine("Between GPUs, one way, such as 450GB/s.")] = None,
-    hb_latency: Annotated[str | None, _engine("Between GPUs, per hop, such as 2us.")] = None,
+    quantization: options.Quantization = None,
+    kv_cache_dtype: options.KvCacheDtype = "auto",
+    tensor_parallel_size: options.TensorParallel = 1,
+    max_num_seqs: Annotated[int | None, engine("Running requests. By default, vLLM's for the GPU.")] = None,
+    max_num_batched_tokens: Annotated[int | None, engine("Tokens a step. By default, vLLM's for the GPU.")] = None,
+    max_model_len: Annotated[int | None, engine("Prompt and output tokens. By default, the model's.")] = None,
+    block_size: Annotated[int, engine("Tokens in a KV block.")] = 16,
+    gpu_memory_utilization: Annotated[float, engine("The fraction of memory that vLLM may use.")] = 0.9,
+    num_gpu_blocks_override: Annotated[int | None, engine("KV blocks. By default, what memory holds.")] = None,
+    enable_prefix_caching: Annotated[bool, engine("Reuse the KV of equal prefixes.")] = True,
+    enable_chunked_prefill: Annotated[bool, engine("Split prompts across steps.")] = True,
+    long_prefill_token_threshold: Annotated[int, engine("The most tokens of one prompt in a step; 0 is off.")] = 0,
+    async_scheduling: Annotated[bool, engine("Plan each step while the one before runs.")] = True,
+    enforce_eager: options.Eager = False,
+    hb_bandwidth: options.HbBandwidth = None,
+    hb_latency: options.HbLatency = None,
     goodput: Annotated[
-        list[str] | None, _output("An SLO in milliseconds, such as ttft:500, tpot:50 or e2el:20000. Repeatable.")
+        list[str] | None, output("An SLO in milliseconds, such as ttft:500, tpot:50 or e2el:20000. Repeatable.")
     ] = None,
-    sensitivity: Annotated[bool, _output("Add elasticities to the rate, costs and link.", "--sensitivity")] = False,
-    requests_out: Annotated[Path | None, _output("A CSV file with a row for each request.")] = None,
-    timeline_out: Annotated[Path | None, _output("A CSV file of the queue and KV use over time.")] = None,
-    as_json: Annotated[bool, _output("Print one JSON object.", "--json")] = False,
+    sensitivity: Annotated[bool, output("Add elasticities to the rate, costs and hardware.", "--sensitivity")] = False,
+    requests_out: Annotated[Path | None, output("A CSV file with a row for each request.")] = None,
+    timeline_out: Annotated[Path | None, output("A CSV file of the queue and KV use over time.")] = None,
+    as_json: options.Json = False,
 ) -> None:
     """Simulate one vLLM replica, and print what `vllm bench serve` would measure."""
     deployment = jaxsim.deploy(
         model,
         gpu,
         costs=costs,
+        use_profile=use_profile,
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
         tensor_parallel_size=tensor_parallel_size,
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
@@ -88,7 +88,9 @@ def simulate(
         hb_latency=hb_latency,
     )
     slo = _slo(goodput)
-    _check_outputs([requests_out, timeline_out], inputs=[trace, costs])
+    _check_outputs(
+        [requests_out, timeline_out], inputs=[trace, costs, Path(gpu) if gpu and gpu.endswith(".toml") else None]
+    )
     workload = _workload(
         trace,
         trace_block_size,

@@ -13,12 +13,12 @@ _Context = TypeVar("_Context", np.ndarray, Array)
 
 # Beside a prefill, each query head reads its KV head separately. The L2 cache absorbs the repeats until the
 # batch's contexts outgrow it; the fit decides at which of these sums, in tokens, the cost steepens.
-_SPILL_TOKENS = (2**17, 2**18, 2**19)
+SPILL_TOKENS = (2**17, 2**18, 2**19)
 
 
 def context_terms(context_sum: _Context, context_max: _Context) -> tuple[_Context, ...]:
     """What attention is linear in, besides a constant. Steps of decodes alone use only the first two."""
-    spilled: list[Any] = [(context_sum - spill).clip(min=0) for spill in _SPILL_TOKENS]
+    spilled: list[Any] = [(context_sum - spill).clip(min=0) for spill in SPILL_TOKENS]
     return context_sum, context_max, *spilled
 
 
@@ -68,7 +68,7 @@ class MixedAttention(MonotoneCost):
     token_knots: Knots = knots_field()
 
     def _by_term(self, decodes: Sizes) -> Float[np.ndarray, "*rows terms functions"]:
-        return _by_decodes(decodes, self.decode_knots, 3 + len(_SPILL_TOKENS))
+        return _by_decodes(decodes, self.decode_knots, 3 + len(SPILL_TOKENS))
 
     def basis(self, *sizes: Sizes) -> Basis:
         decodes, context_sum, context_max, prefill_tokens, prefill_s = sizes

@@ -1,7 +1,7 @@
 """Everything in one cost file."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,9 @@ import jax.numpy as jnp
 from jaxsim.costs.kernels import KernelCosts
 from jaxsim.errors import InputError
 from jaxsim.specs import Gpu, ModelShape
+
+if TYPE_CHECKING:  # A pack records its `Provenance` too.
+    from jaxsim.costs.pack import GpuPack
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Costs:
     provenance: Provenance
     held_out: dict[int, dict[str, HeldOutError]]
     by_degree: dict[int, KernelCosts]
-    pack: Any = None
+    pack: "GpuPack | None" = None
 
     def covers(self, model: ModelShape, tensor_parallel_size: int) -> bool:
         """Whether kernels were measured for `model`, which may differ from the profiled one in depth and length."""

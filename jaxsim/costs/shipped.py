@@ -1,28 +1,33 @@
 """The cost files that come with jaxsim."""
 
+import dataclasses
 import functools
 from pathlib import Path
 
-from jaxsim.costs.costs import Costs
+from jaxsim.costs.costs import Costs, Provenance
 from jaxsim.costs.storage import load_costs
-from jaxsim.errors import InputError
-from jaxsim.specs import Gpu, ModelShape
+from jaxsim.specs import BUILTIN_GPUS, Gpu, ModelShape
 
 BUILTIN_FOLDER = Path(__file__).parent / "builtin"
 
+_SPEEDS = ("memory_bandwidth_bytes_per_s", "bf16_flops_per_s")
 
-def builtin_costs(model: ModelShape, gpu: Gpu) -> Costs:
-    """The built-in costs that were profiled with this model's kernels on this GPU."""
-    for costs in _all_builtin():
-        if costs.gpu.name == gpu.name and costs.model.kernel_shape == model.kernel_shape:
-            return costs
-    pairs = ", ".join(f"{costs.model.name} on {costs.gpu.name}" for costs in _all_builtin())
-    raise InputError(
-        f"There are no built-in costs for {model.name} on {gpu.name}, only for {pairs}. "
-        "Fit a profile with `jaxsim fit` and give the result as --costs."
-    )
+
+def builtin_costs(model: ModelShape, gpu: Gpu, tensor_parallel_size: int = 1) -> Costs:
+    """The built-in profile of this model's kernels on this GPU at this size, or else the GPU's pack alone."""
+    stock = BUILTIN_GPUS.get(gpu.name)
+    if stock is not None and all(getattr(gpu, speed) == getattr(stock, speed) for speed in _SPEEDS):
+        for costs in _profiles(gpu.name):
+            if costs.covers(model, tensor_parallel_size):
+                return dataclasses.replace(costs, gpu=gpu)
+    return pack_costs(gpu)
+
+
+def pack_costs(gpu: Gpu) -> Costs:
+    """Costs with nothing measured for any one model."""
+    return Costs(None, gpu, Provenance(profiles=[], sha256={}, unusable_rows={}, notes=[]), {}, {})
 
 
 @functools.cache
-def _all_builtin() -> tuple[Costs, ...]:
-    return tuple(load_costs(path) for path in sorted(BUILTIN_FOLDER.glob("*.json")))
+def _profiles(gpu_name: str) -> tuple[Costs, ...]:
+    return tuple(load_costs(path) for path in sorted(BUILTIN_FOLDER.glob(f"{gpu_name}-*.json")))

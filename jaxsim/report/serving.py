@@ -7,8 +7,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from jaxsim.costs import outside_measured_range
 from jaxsim.serving import Deployment, Failure, Result
+
+HEADING = "{model} ({quantization}, KV {kv_cache_dtype}) on {gpu}, TP {tensor_parallel_size}, by its {costs}"
 
 _LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2el": "E2E"}
 _STATISTICS = ("mean", "median", "p90", "p95", "p99")
@@ -28,14 +29,27 @@ _REMEDIES = {
 }
 
 
+def identity(deployment: Deployment) -> dict[str, Any]:
+    """What runs where, and whether its costs come from a profile of the model, a pack or both."""
+    model, shard = deployment.model, deployment.shard
+    sources = ["profile"] * any(shard.kernels.families.values()) + ["pack"] * bool(shard.unmeasured)
+    return {
+        "model": model.name,
+        "gpu": deployment.hardware.gpu.name,
+        "quantization": model.expert_precision if model.experts else model.precision,
+        "kv_cache_dtype": model.kv_precision,
+        "tensor_parallel_size": deployment.tensor_parallel_size,
+        "costs": " and ".join(sources),
+    }
+
+
 def serving_summary(
     deployment: Deployment, result: Result, elasticity: dict[str, dict[str, float]] | None = None
 ) -> dict[str, Any]:
     """The statistics, settings and caveats of a run, ready for JSON."""
-    scheduler, largest = deployment.scheduler, jax.device_get(result.largest)
+    scheduler = deployment.scheduler
     return {
-        "model": deployment.model.name,
-        "tensor_parallel_size": deployment.tensor_parallel_size,
+        **identity(deployment),
         "max_num_seqs": int(scheduler.max_num_seqs),
         "max_num_batched_tokens": int(scheduler.max_num_batched_tokens),
         "max_model_len": int(scheduler.max_model_len),
@@ -43,15 +57,16 @@ def serving_summary(
         "request_goodput": None,
         **{name: value.item() for name, value in jax.device_get(result.summary).items()},
         "failures": result.failures(),
-        "notes": outside_measured_range(deployment.kernels, *map(int, largest)),
+        "notes": deployment.notes(result),
         **({} if elasticity is None else {"elasticity": elasticity}),
     }
 
 
 def print_serving(summary: dict[str, Any]) -> None:
     console = Console(highlight=False, markup=False, soft_wrap=True)
+    console.print(HEADING.format(**summary))
     console.print(
-        "{model}, TP {tensor_parallel_size}: up to {max_num_seqs:,} sequences and {max_num_batched_tokens:,} tokens "
+        "Up to {max_num_seqs:,} sequences and {max_num_batched_tokens:,} tokens "
         "a step, {num_gpu_blocks:,} KV blocks\n"
         "{completed:,} requests completed and {failed:,} failed in {duration:,.1f} s: "
         "{request_throughput:,.2f} requests/s, {output_throughput:,.0f} output tokens/s".format(**summary)
@@ -69,16 +84,16 @@ def print_serving(summary: dict[str, Any]) -> None:
         label: {statistic: summary[f"{statistic}_{name}_ms"] for statistic in _STATISTICS}
         for name, label in _LATENCIES.items()
     }
-    console.print(_table("ms", latencies_ms, ",.2f"))
+    console.print(number_table("ms", latencies_ms, ",.2f"))
     if elasticity := summary.get("elasticity"):
-        console.print("Elasticities: % change for 1% more arrival rate, or 1% more of a cost or link figure")
+        console.print("Elasticities: % change for 1% more arrival rate, or 1% more of a cost, speed or link figure")
         rows = {label: elasticity[name] for name, label in _ELASTIC.items() if name in elasticity}
-        console.print(_table("", rows, "+z.2f"))
+        console.print(number_table("", rows, "+z.2f"))
     for note in summary["notes"]:
         console.print(f"Note: {note}")
 
 
-def _table(corner: str, rows: dict[str, dict[str, float]], number_format: str) -> Table:
+def number_table(corner: str, rows: dict[str, dict[str, float]], number_format: str) -> Table:
     table = Table(corner, box=box.SIMPLE_HEAD, collapse_padding=True)
     for heading in next(iter(rows.values())):
         table.add_column(heading.replace("_", "\n"), justify="right", overflow="fold")

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import ArrayLike
+from jaxtyping import Array, ArrayLike, Float
 
-from jaxsim.costs import Costs, KernelCosts, builtin_costs, load_costs
+from jaxsim.costs import Costs, KernelCosts, builtin_costs, load_costs, pack_costs
 from jaxsim.errors import InputError
+from jaxsim.serving.result import Result
 from jaxsim.serving.scheduler import Scheduler
 from jaxsim.specs import (
     Gpu,
@@ -25,8 +26,8 @@ from jaxsim.specs import (
     parse_bandwidth,
     parse_duration,
 )
-from jaxsim.step import CostScale, StepCost, step_cost
-from jaxsim.topology import Link
+from jaxsim.step import Batch, CostScale, Hardware, Shard, StepCost, cost_notes, hardware_of, step_breakdown, step_cost
+from jaxsim.topology.link import Link, as_float
 
 _LINK_FIELDS = {"hb_bandwidth": "bandwidth_bytes_per_s", "hb_latency": "latency_s"}
 
@@ -38,11 +39,27 @@ class Deployment(eqx.Module):
     tensor_parallel_size: int = eqx.field(static=True)
     kernels: KernelCosts
     scale: CostScale
-    link: Link
+    hardware: Hardware
     scheduler: Scheduler
 
+    @property
+    def link(self) -> Link:
+        return self.hardware.link
+
+    @property
+    def shard(self) -> Shard:
+        return Shard(self.model, self.tensor_parallel_size, self.kernels, self.hardware)
+
+    @property
+    def speeds(self) -> dict[str, Array]:
+        """The GPU's FLOP/s and bytes/s, under their names in `replace`. A model's own profile follows none of them."""
+        if any(self.kernels.families.values()):
+            return {}
+        flops_per_s = {f"{arithmetic}_flops": rate for arithmetic, rate in self.hardware.flops_per_s.items()}
+        return flops_per_s | {"memory_bandwidth": self.hardware.memory_bandwidth_bytes_per_s}
+
     def replace(self, **changes: Any) -> "Deployment":
-        """Set `kernels`, fields of `CostScale` or `Scheduler`, `hb_bandwidth` (bytes/s) or `hb_latency` (s).
+        """Set `kernels`, fields of `CostScale` or `Scheduler`, `hb_bandwidth` (bytes/s), `hb_latency` (s) or `speeds`.
 
         Nothing else follows: in particular, the KV cache keeps its size when the limits change.
         """
@@ -53,27 +70,76 @@ class Deployment(eqx.Module):
             )
             chosen = {field: changes.pop(name) for name, field in fields.items() if name in changes}
             parts[part] = dataclasses.replace(getattr(self, part), **chosen)
+        hardware = dataclasses.replace(self.hardware, link=parts.pop("link"))
+        if speeds := {name: as_float(changes.pop(name, now)) for name, now in self.speeds.items()}:
+            flops_per_s = {arithmetic: speeds[f"{arithmetic}_flops"] for arithmetic in hardware.flops_per_s}
+            hardware = dataclasses.replace(
+                hardware, flops_per_s=flops_per_s, memory_bandwidth_bytes_per_s=speeds["memory_bandwidth"]
+            )
         kernels = changes.pop("kernels", self.kernels)
         if changes:
-            raise InputError(f"replace() cannot set {', '.join(changes)}. Check the name, or call deploy() again.")
-        return dataclasses.replace(self, kernels=kernels, **parts)
+            remedy = f"This GPU's speeds are {', '.join(speeds)}" if speeds else "Speeds need use_profile=False"
+            raise InputError(
+                f"replace() cannot set {', '.join(changes)}. Check the name, or call deploy() again. {remedy}."
+            )
+        return dataclasses.replace(self, kernels=kernels, hardware=hardware, **parts)
 
     def step_cost(self) -> StepCost:
         for field in dataclasses.fields(self.scale):
             _check_amount(f"The scale of {field.name}", getattr(self.scale, field.name), may_be_zero=True)
-        _check_amount("hb_bandwidth", self.link.bandwidth_bytes_per_s, may_be_zero=False)
+        for name, rate in (self.speeds | {"hb_bandwidth": self.link.bandwidth_bytes_per_s}).items():
+            _check_amount(name, rate, may_be_zero=False)
         _check_amount("hb_latency", self.link.latency_s, may_be_zero=True)
-        return _step_cost(self.model, self.kernels, self.tensor_parallel_size, self.link, self.scale)
+        return step_cost(self.shard, self.scale)
+
+    def breakdown(
+        self, decodes: int = 0, context: int = 0, prefill_tokens: int = 0, cached: int = 0
+    ) -> dict[str, Float[Array, ""]]:
+        """Seconds by operator, which sum to the duration of one step.
+
+        The step has `decodes` of `context` tokens each, and a chunk of `prefill_tokens` over `cached` ones.
+        """
+        sizes = {"decodes": decodes, "context": context, "prefill_tokens": prefill_tokens, "cached": cached}
+        for name, size in sizes.items():
+            _check_amount(name, size, may_be_zero=True)
+        batch = _batch(self.step_cost(), self.scheduler, self.model.sliding_window, **sizes)
+        return step_breakdown(self.shard, self.scale, batch)
+
+    def notes(self, result: Result | None = None) -> list[str]:
+        """What in the costs was borrowed, scaled or extrapolated, up to the sizes that `result` reached."""
+        return cost_notes(self.shard, *(() if result is None else (int(np.max(size)) for size in result.largest)))
 
 
-_step_cost = jax.jit(step_cost, static_argnums=(0, 2))
+@jax.jit
+def _batch(
+    cost: StepCost,
+    scheduler: Scheduler,
+    window: Array,
+    decodes: Array,
+    context: Array,
+    prefill_tokens: Array,
+    cached: Array,
+) -> Batch:
+    return Batch(
+        decodes=decodes,
+        context_sum=decodes * context,
+        context_max=jnp.minimum(decodes, 1) * context,
+        chunks=jnp.minimum(prefill_tokens, 1),
+        prefill_tokens=prefill_tokens,
+        chunk_s=cost.chunk_s(prefill_tokens, cached),
+        padded_tokens=scheduler.padded_tokens(decodes + prefill_tokens),
+        window_sum=decodes * jnp.minimum(context, window),
+    )
 
 
 def deploy(
     model: str | Path | ModelShape,
-    gpu: str | Gpu | None = None,
+    gpu: str | Path | Gpu | None = None,
     *,
     costs: str | Path | Costs | None = None,
+    use_profile: bool = True,
+    quantization: str | None = None,
+    kv_cache_dtype: str = "auto",
     tensor_parallel_size: int = 1,
     max_num_seqs: int | None = None,
     max_num_batched_tokens: int | None = None,
@@ -89,13 +155,18 @@ def deploy(
     hb_bandwidth: str | float | None = None,
     hb_latency: str | float | None = None,
 ) -> Deployment:
-    """`model` on the built-in costs for `gpu`, or on fitted `costs`. Settings and defaults are `vllm serve`'s.
+    """`model` on `gpu`, or on fitted `costs`. Settings and defaults are `vllm serve`'s.
 
-    The link between tensor-parallel GPUs is given as text with a unit, or in bytes per second and seconds.
+    `gpu` is a name or a spec sheet. Its pack gives the costs, unless a profile of this very model is built in and
+    `use_profile` is on. The link between GPUs is given as text with a unit, or in bytes per second and seconds.
     """
-    model = model if isinstance(model, ModelShape) else load_model(model)
-    costs = _chosen_costs(model, gpu, costs)
-    kernels = costs.kernels(model, tensor_parallel_size)
+    model = (model if isinstance(model, ModelShape) else load_model(model)).quantized(quantization, kv_cache_dtype)
+    costs = _chosen_costs(model, gpu, costs, tensor_parallel_size)
+    shard = _shard(
+        model,
+        costs if use_profile else dataclasses.replace(pack_costs(costs.gpu), pack=costs.pack),
+        tensor_parallel_size,
+    )
     max_model_len = model.max_model_len if max_model_len is None else max_model_len
     if max_model_len > model.max_model_len:
         raise InputError(
@@ -112,6 +183,8 @@ def deploy(
     blocks = num_gpu_blocks_override
     if blocks is None:
         blocks = kv_blocks(model, costs.gpu, tensor_parallel_size, block_size, gpu_memory_utilization, budget, seqs)
+    else:  # The weights must fit all the same.
+        kv_blocks(model, costs.gpu, tensor_parallel_size, 1, 1.0, 1, 1)
     scheduler = Scheduler(
         max_num_seqs=seqs,
         max_num_batched_tokens=budget,
@@ -125,22 +198,38 @@ def deploy(
         async_scheduling=async_scheduling,
     )
     scheduler.check()
-    bandwidth = costs.gpu.link_bandwidth_bytes_per_s if hb_bandwidth is None else hb_bandwidth
-    latency = costs.gpu.link_latency_s if hb_latency is None else hb_latency
-    link = Link(
-        jnp.asarray(parse_bandwidth(bandwidth) if isinstance(bandwidth, str) else bandwidth),
-        jnp.asarray(parse_duration(latency) if isinstance(latency, str) else latency),
-    )
-    return Deployment(model, tensor_parallel_size, kernels, CostScale(), link, scheduler)
+    link = {
+        "hb_bandwidth": parse_bandwidth(hb_bandwidth) if isinstance(hb_bandwidth, str) else hb_bandwidth,
+        "hb_latency": parse_duration(hb_latency) if isinstance(hb_latency, str) else hb_latency,
+    }
+    deployment = Deployment(model, tensor_parallel_size, shard.kernels, CostScale(), shard.hardware, scheduler)
+    return deployment.replace(**{name: value for name, value in link.items() if value is not None})
 
 
-def _chosen_costs(model: ModelShape, gpu: str | Gpu | None, costs: str | Path | Costs | None) -> Costs:
+def _chosen_costs(
+    model: ModelShape, gpu: str | Path | Gpu | None, costs: str | Path | Costs | None, tensor_parallel_size: int
+) -> Costs:
     if costs is not None and gpu is None:
         return costs if isinstance(costs, Costs) else load_costs(costs)
     if gpu is not None and costs is None:
-        gpu = gpu if isinstance(gpu, Gpu) else load_gpu(gpu)
-        return dataclasses.replace(builtin_costs(model, gpu), gpu=gpu)
-    raise InputError("Give either a GPU with built-in costs (--gpu) or a cost file (--costs), which names its own GPU.")
+        return builtin_costs(model, gpu if isinstance(gpu, Gpu) else load_gpu(gpu), tensor_parallel_size)
+    raise InputError("Give either a GPU or its spec sheet (--gpu), or a cost file (--costs), which names its own GPU.")
+
+
+def _shard(model: ModelShape, costs: Costs, tensor_parallel_size: int) -> Shard:
+    gpu, kernels = costs.gpu, costs.kernels(model, tensor_parallel_size)
+    if tensor_parallel_size > gpu.hb_domain_size:
+        raise InputError(
+            f"Tensor parallelism across HB domains is not modelled, and {gpu.name} has {gpu.hb_domain_size} GPUs in "
+            f"one. Lower --tensor-parallel-size {tensor_parallel_size}, or choose a GPU with a larger domain."
+        )
+    shard = Shard(model, tensor_parallel_size, kernels, hardware_of(gpu, costs.pack))
+    if shard.unmeasured and costs.pack is None and not gpu.has_spec_sheet:
+        raise InputError(
+            f"Nothing measures {', '.join(shard.unmeasured)} on {gpu.name}, and without its FLOP/s and memory "
+            "bandwidth no pack can be scaled to it. Describe the GPU with a spec sheet."
+        )
+    return shard
 
 
 def _check_amount(name: str, value: ArrayLike, may_be_zero: bool) -> None:

@@ -13,17 +13,20 @@ from jaxsim.workload import Workload
 
 def inputs_of(deployment: Deployment) -> list[str]:
     """The inputs that can matter to this deployment."""
-    moe = [] if deployment.kernels.moe is None else ["moe"]
+    moe = ["moe"] if deployment.model.experts else []
     link = ["hb_bandwidth", "hb_latency"] if deployment.tensor_parallel_size > 1 else []
-    return ["rate", "dense", *moe, "prefill_attention", "decode_attention", "head", *link]
+    speeds = ["flops", "memory_bandwidth"] if deployment.speeds else []
+    return ["rate", "dense", *moe, "prefill_attention", "decode_attention", "head", *speeds, *link]
 
 
 def scaled(deployment: Deployment, workload: Workload, factors: dict[str, Array]) -> tuple[Deployment, Workload]:
-    """Both, with each named input multiplied by its factor."""
+    """Both, with each named input multiplied by its factor. `flops` stands for the FLOP/s at every precision."""
     link = deployment.link
-    now = {"hb_bandwidth": link.bandwidth_bytes_per_s, "hb_latency": link.latency_s}
+    now = {"hb_bandwidth": link.bandwidth_bytes_per_s, "hb_latency": link.latency_s} | deployment.speeds
     now |= {field.name: getattr(deployment.scale, field.name) for field in dataclasses.fields(deployment.scale)}
-    changes = {name: now[name] * factor for name, factor in factors.items() if name != "rate"}
+    changes = {name: now[name] * factor for name, factor in factors.items() if name not in ("rate", "flops")}
+    if "flops" in factors:
+        changes |= {name: rate * factors["flops"] for name, rate in deployment.speeds.items() if name.endswith("flops")}
     return deployment.replace(**changes), workload.at_rate(factors.get("rate", 1.0))
 
 

@@ -16,7 +16,7 @@ class Matrix(NamedTuple):
     outputs: int
     inputs: int
     precision: Precision
-    count: int  # In the whole model.
+    repeats: int  # In the whole model.
 
 
 @dataclass(frozen=True)
@@ -181,7 +181,7 @@ class ModelShape:
 
     def parameters(self, tensor_parallel_size: int = 1) -> int:
         """On one GPU. Biases, vision towers and layers for multi-token prediction are left out."""
-        return sum(matrix.outputs * matrix.inputs * matrix.count for matrix in self._weights(tensor_parallel_size))
+        return sum(matrix.outputs * matrix.inputs * matrix.repeats for matrix in self._weights(tensor_parallel_size))
 
     def weight_bytes(self, tensor_parallel_size: int = 1) -> float:
         """On one GPU."""
@@ -198,5 +198,5 @@ class ModelShape:
             Matrix(expert_width, self.hidden_size, self.expert_precision, self.experts * self.moe_layers),
             Matrix(self.experts, self.hidden_size, "bf16", self.moe_layers),  # Routers, repeated on each GPU,
             Matrix(1, self.hidden_size, "bf16", 2 * self.layers + 1),  # as norms are.
-            self.head_matrix(degree)._replace(count=1 if self.tied_embeddings else 2),
+            self.head_matrix(degree)._replace(repeats=1 if self.tied_embeddings else 2),
         ]

@@ -72,7 +72,7 @@ def _shape(name: str, config: Config) -> ModelShape:
         layers=config["num_hidden_layers"],
         hidden_size=config["hidden_size"],
         heads=heads,
-        kv_heads=heads if latent else config.get("num_key_value_heads", heads),
+        kv_heads=heads if latent else config.get("num_key_value_heads") or heads,
         head_dim=config["qk_nope_head_dim"] if latent else config.get("head_dim", config["hidden_size"] // heads),
         vocab_size=config["vocab_size"],
         max_model_len=_max_model_len(config),
@@ -123,13 +123,14 @@ def _window(config: Config) -> dict[str, Any]:
         layers = max(0, config["num_hidden_layers"] - config.get("max_window_layers", 0))
     else:
         layers = 0
-    return {"sliding_window": config["sliding_window"], "sliding_layers": layers} if layers else {}
+    can_slide = layers and config["sliding_window"] < _max_model_len(config)
+    return {"sliding_window": config["sliding_window"], "sliding_layers": layers} if can_slide else {}
 
 
 def _max_model_len(config: Config) -> int:
     """As vLLM derives it: RoPE scaling stretches the trained length, unless the config already counts it."""
     length = config["max_position_embeddings"]
-    rope = config.get("rope_scaling", config.get("rope_parameters", {}))
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     kind = rope.get("rope_type", rope.get("type"))
     if kind == "yarn":
         length = rope.get("original_max_position_embeddings", length)

@@ -1,7 +1,21 @@
-"""From a model, its kernel costs and a link to the duration of one engine step."""
+"""From a model, its measured kernels and a GPU's pack to the duration of one engine step."""
 
 from jaxsim.step.batch import Batch
-from jaxsim.step.build import CostScale, step_cost
+from jaxsim.step.build import step_breakdown, step_cost
 from jaxsim.step.cost import StepCost
+from jaxsim.step.hardware import Hardware, hardware_of
+from jaxsim.step.notes import cost_notes
+from jaxsim.step.scale import CostScale
+from jaxsim.step.shard import Shard
 
-__all__ = ["Batch", "CostScale", "StepCost", "step_cost"]
+__all__ = [
+    "Batch",
+    "CostScale",
+    "Hardware",
+    "Shard",
+    "StepCost",
+    "cost_notes",
+    "hardware_of",
+    "step_breakdown",
+    "step_cost",
+]

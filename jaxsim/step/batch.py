@@ -1,13 +1,12 @@
 """What the cost of an engine step depends on."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from jaxtyping import Array, Float, Int
 
 
-class Batch(NamedTuple):
-    """One step's work. A context is the number of tokens already in the KV cache before the step."""
-
+class _Fields(NamedTuple):
     decodes: Int[Array, "*steps"]
     context_sum: Int[Array, "*steps"]  # Over the decodes.
     context_max: Int[Array, "*steps"]  # Over the decodes; 0 without any.
@@ -15,3 +14,16 @@ class Batch(NamedTuple):
     prefill_tokens: Int[Array, "*steps"]  # Over the chunks.
     chunk_s: Float[Array, "*steps"]  # `StepCost.chunk_s`, summed over the chunks.
     padded_tokens: Int[Array, "*steps"]  # All tokens, rounded up to a CUDA graph's size.
+    # Over the decodes, the least of context and sliding window. None counts as 0, and unlike 0 passes through `vmap`.
+    window_sum: Int[Array, "*steps"] | None = None
+
+
+class Batch(_Fields):
+    """One step's work. A context is the number of tokens already in the KV cache before the step."""
+
+    def __iter__(self) -> Iterator[Any]:
+        """Without a window it unpacks to seven values, as the engine's log expects."""
+        return iter(self[:-1] if self.window_sum is None else self[:])
+
+    def _replace(self, **changes: Any) -> "Batch":
+        return Batch(**(self._asdict() | changes))

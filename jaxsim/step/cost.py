@@ -20,7 +20,7 @@ class StepCost(eqx.Module):
 
     by_tokens: Float[Array, "token_cells 2"]  # Dense layers, MoE and all-reduces.
     by_sequences: Float[Array, "sequence_cells 2"]  # The head and the gather of its logits.
-    by_decodes: Float[Array, "doublings entries"]  # The coefficients of decode, then of mixed attention.
+    by_decodes: Float[Array, "doublings entries"]  # The coefficients of sliding, decode and mixed attention.
     by_prefill_tokens: Float[Array, "doublings 4"]  # Mixed attention's `chunk_coefficients`.
     by_chunk: Float[Array, "chunk_cells 4"]  # Bilinear in tokens and cached tokens.
     prefill_launch_s: Float[Array, ""]
@@ -36,12 +36,15 @@ class StepCost(eqx.Module):
         sequences = batch.decodes + batch.chunks
         (layers_s,) = TOKENS.look_up(self.by_tokens, batch.padded_tokens)
         (head_s,) = SEQUENCES.look_up(self.by_sequences, sequences)
-        return jnp.where(sequences > 0, layers_s + head_s + self._attention_s(batch), 0.0)
+        return jnp.where(sequences > 0, layers_s + head_s + self.attention_s(batch), 0.0)
 
-    def _attention_s(self, batch: Batch) -> Float[Array, ""]:
+    def attention_s(self, batch: Batch) -> Float[Array, ""]:
         terms = context_terms(jnp.asarray(batch.context_sum, float), jnp.asarray(batch.context_max, float))
-        decode_s, per_sum, per_max, mixed_s, *per_term = DOUBLINGS.look_up(self.by_decodes, batch.decodes)
+        sliding_s, per_window, *full = DOUBLINGS.look_up(self.by_decodes, batch.decodes)
+        decode_s, per_sum, per_max, mixed_s, *per_term = full
         decode_s += per_sum * terms[0] + per_max * terms[1]
+        if batch.window_sum is not None:
+            sliding_s += per_window * batch.window_sum
 
         prefill_s = self.prefill_launch_s + batch.chunk_s
         empty_tiles_s, prefill_share = DOUBLINGS.look_up(self.by_prefill_tokens, batch.prefill_tokens)
@@ -49,4 +52,4 @@ class StepCost(eqx.Module):
         for factor, term in zip(per_term, terms, strict=True):
             mixed_s += factor * term
         mixed_s = jnp.maximum(mixed_s, jnp.maximum(prefill_s, decode_s))
-        return jnp.where(batch.chunks > 0, jnp.where(batch.decodes > 0, mixed_s, prefill_s), decode_s)
+        return jnp.where(batch.decodes > 0, jnp.where(batch.chunks > 0, mixed_s, decode_s) + sliding_s, prefill_s)

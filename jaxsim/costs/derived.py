@@ -1,0 +1,117 @@
+"""What packs do not measure, as formulas in the work done. `python -m jaxsim.fit.derived` fits their coefficients."""
+
+import functools
+import json
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxsim.costs.attention import SPILL_TOKENS
+from jaxsim.costs.monotone import Seconds, Sizes, ramps
+from jaxsim.costs.pack import AttentionShape
+from jaxsim.specs import BYTES_PER_ELEMENT
+
+DERIVED_TERMS_FILE = Path(__file__).parent / "builtin" / "derived.json"
+
+# Thread blocks run in order of head. From about one decode for each multiprocessor, the heads that share a KV head
+# no longer run at the same time, and each reads it again.
+_SPILL_DECODES = (64, 128)
+
+Number = Float[ArrayLike, ""]
+
+
+class DerivedTerms(NamedTuple):
+    """All are positive. Most are ratios to a rate of the GPU's own, and so carry over to another GPU."""
+
+    # Kernels that only stream: norms, RoPE, activations, the embedding and the sampler.
+    launch_s: Number
+    sampler_launch_s: Number
+    cached_cost: Number  # Of a byte, against the time to read it from memory.
+    uncached_cost: Number  # In addition, for each byte beyond half of the L2 cache.
+    # FlashAttention 2's decodes of unequal contexts.
+    tail_share: Number  # Of a wave of thread blocks, the part that waits for the longest context.
+    tail_blocks: Number  # In a wave.
+    # Its decodes beside a prefill, in units of the time that a prefill takes for one query and one key.
+    tile_pairs: Number  # For each token of context: a decode fills a whole tile of queries, in every head.
+    start_pairs: Number  # For each decode.
+    empty_pairs: Number  # For each decode and token of the chunk: the tiles that it launches and leaves empty.
+    mixed_tail_share: Number
+    mixed_tail_blocks: Number
+    reread_share: Number  # Of the further heads' reads of KV that the L2 cache cannot hold.
+    half_hidden_rows: Number  # The chunk's tokens times heads at which half of its time hides behind the decodes.
+
+
+@functools.cache
+def builtin_terms() -> DerivedTerms:
+    return DerivedTerms(**json.loads(DERIVED_TERMS_FILE.read_text(encoding="utf-8"))["terms"])
+
+
+def streaming_s(terms: DerivedTerms, moved_bytes: Sizes, l2_cache_bytes: int, bytes_per_s: Number) -> Seconds:
+    """Without the launch. The tensors come from the kernel before, so as much as fits is still in the cache."""
+    uncached_bytes = np.maximum(moved_bytes - l2_cache_bytes / 2, 0)
+    return jnp.asarray(terms.cached_cost * moved_bytes + terms.uncached_cost * uncached_bytes) / bytes_per_s
+
+
+class Decodes(Protocol):
+    def coefficients(self, decodes: Sizes) -> Float[Array, "*rows terms"]:
+        """The constant, then the factors of the first few `context_terms`."""
+
+
+class UnequalDecodes(NamedTuple):
+    """Moves part of the time from the sum of the contexts to the longest. Equal contexts cost what they did."""
+
+    equal: Decodes
+    kv_heads: int
+    terms: DerivedTerms
+
+    def coefficients(self, decodes: Sizes) -> Float[Array, "*rows 3"]:
+        constant_s, per_sum, per_max = jnp.unstack(jnp.asarray(self.equal.coefficients(decodes)), axis=-1)
+        moved = per_sum * _in_last_wave(self.terms.tail_share, self.terms.tail_blocks, decodes * self.kv_heads)
+        return jnp.stack([constant_s, per_sum - moved, per_max + moved * decodes], axis=-1)
+
+
+class UnpackedMixed(NamedTuple):
+    """A mixed step in FlashAttention 2, which packs the heads of a group together only if every query is a decode."""
+
+    shape: AttentionShape
+    pair_s: Number  # A long prefill's time for one query and one key.
+    read_s: Number  # A large decode step's time for one token of context.
+    l2_cache_bytes: int
+    terms: DerivedTerms
+
+    def coefficients(self, decodes: Sizes) -> Float[Array, "*rows terms"]:
+        terms, shape = self.terms, self.shape
+        token_s = jnp.maximum(terms.tile_pairs * self.pair_s, self.read_s)
+        per_sum = token_s * (1 - _in_last_wave(terms.mixed_tail_share, terms.mixed_tail_blocks, decodes * shape.heads))
+        per_max = token_s * jnp.minimum(terms.mixed_tail_share, 1) * terms.mixed_tail_blocks / shape.heads
+        reread_s = terms.reread_share * (shape.heads / shape.kv_heads - 1) * self.read_s
+        cached_tokens = self.l2_cache_bytes / (2 * shape.head_size * BYTES_PER_ELEMENT)
+        spills = [np.interp(cached_tokens, SPILL_TOKENS, one) for one in np.eye(len(SPILL_TOKENS))]
+        per_spilled = [reread_s * spill * ramps(decodes, _SPILL_DECODES)[..., 1] for spill in spills]
+        columns = jnp.broadcast_arrays(terms.start_pairs * self.pair_s * decodes, per_sum, per_max, *per_spilled)
+        return jnp.stack(columns, axis=-1)
+
+    def chunk_coefficients(self, prefill_tokens: Sizes) -> Float[Array, "*rows 2"]:
+        rows = prefill_tokens * self.shape.heads
+        empty_tiles_s = self.terms.empty_pairs * self.pair_s * prefill_tokens
+        return jnp.stack([empty_tiles_s, rows / (rows + self.terms.half_hidden_rows)], axis=-1)
+
+
+class SeparateMixed(NamedTuple):
+    """A mixed step that costs the sum of its parts, as when decodes have a kernel or tiles of their own."""
+
+    decode: Decodes
+
+    def coefficients(self, decodes: Sizes) -> Float[Array, "*rows terms"]:
+        return self.decode.coefficients(decodes) @ np.eye(3, 3 + len(SPILL_TOKENS))
+
+    def chunk_coefficients(self, prefill_tokens: Sizes) -> Float[Array, "*rows 2"]:
+        return jnp.broadcast_to(jnp.array([0.0, 1.0]), (*prefill_tokens.shape, 2))
+
+
+def _in_last_wave(share: Number, wave_blocks: Number, blocks: Sizes) -> Float[Array, "*rows"]:
+    """The part of the work that goes at the pace of the longest context. It never rises with the blocks."""
+    return jnp.minimum(share, 1) * jnp.minimum(wave_blocks / np.maximum(blocks, 1), 1)

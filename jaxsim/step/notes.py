@@ -1,0 +1,66 @@
+"""Sentences on what in a step's cost was borrowed, scaled or extrapolated."""
+
+from jaxsim.costs import outside_measured_range
+from jaxsim.costs.pack.shape import Shape
+from jaxsim.step.hardware import spec_sheet
+from jaxsim.step.operators import ALL_GATHER, ALL_REDUCE
+from jaxsim.step.shard import Shard
+
+
+def cost_notes(shard: Shard, context: int = 1, step_tokens: int = 1, sequences: int = 1) -> list[str]:
+    """For a run that reaches these sizes."""
+    notes = outside_measured_range(shard.kernels, context, step_tokens, sequences)
+    pack, gpus = shard.hardware.source, shard.tensor_parallel_size
+    if shard.unmeasured:
+        # What a whole GPU borrows is said once, and not again for each operator.
+        scaled = pack.scaled_to(spec_sheet(shard.hardware.gpu, pack.spec.name)) if _is_scaled(shard) else pack
+        notes += _sources(shard)
+        for shape, sizes in _pack_shapes(shard, context, step_tokens, sequences):
+            notes += scaled.notes(shape, **sizes)
+    for kind in (ALL_REDUCE, ALL_GATHER):
+        notes += shard.hardware.pack.collective_notes(kind, gpus)
+    return list(dict.fromkeys(notes))
+
+
+def _is_scaled(shard: Shard) -> bool:
+    gpu, measured = shard.hardware.gpu, shard.hardware.source.spec
+    ours = gpu.name, gpu.bf16_flops_per_s, gpu.memory_bandwidth_bytes_per_s
+    return gpu.has_spec_sheet and ours != (measured.name, measured.flops_per_s["bf16"], measured.hbm_bytes_per_s)
+
+
+def _sources(shard: Shard) -> list[str]:
+    kernels, gpu, source = shard.kernels, shard.hardware.gpu.name, shard.hardware.source.spec.name
+    notes = []
+    if any(kernels.families.values()):
+        notes.append(f"The profile lacks {', '.join(shard.unmeasured)}; those come from the {source} pack.")
+    if _is_scaled(shard):
+        notes.append(f"The pack is scaled from {source} to the spec sheet of {gpu}, on which it was not measured.")
+    derived = ["norms, RoPE and activations"] if kernels.layer is None else []
+    derived += ["the sampler"] if kernels.head is None else []
+    derived += ["cached prefixes"] if kernels.attention.prefill is None else []
+    mixed = ["mixed batches"] if kernels.attention.mixed is None else []
+    mixed += ["unequal contexts"] if kernels.attention.decode is None else []
+    if shard.runs_flash_attention_2:
+        derived += mixed
+    elif mixed:
+        notes.append("No profile of this attention kernel has mixed batches, so they cost the sum of their parts.")
+    if derived:
+        notes.append(f"Derived from the work done, and not measured for this model and GPU: {'; '.join(derived)}.")
+    return notes
+
+
+def _pack_shapes(shard: Shard, context: int, tokens: int, sequences: int) -> list[tuple[Shape, dict[str, int]]]:
+    """What the pack prices, each with the largest sizes that it was asked for."""
+    model, kernels = shard.model, shard.kernels
+    by_tokens = {"tokens": tokens}
+    attended = {"tokens": min(tokens, context), "decodes": sequences, "context_max": context}
+    shapes: list[tuple[Shape, dict[str, int]]] = [(gemm.shape, by_tokens) for gemm in shard.gemms.values()]
+    if kernels.head is None:
+        shapes.append((shard.head_shape, {"tokens": sequences}))
+    if model.experts and kernels.moe is None:
+        shapes.append((shard.moe_shape, by_tokens))
+    if None in (kernels.attention.prefill, kernels.attention.decode) and model.sliding_layers < model.layers:
+        shapes.append((shard.attention_shape(), attended))
+    if window := model.sliding_window:
+        shapes.append((shard.attention_shape(window), attended | {"context_max": min(context, window)}))
+    return shapes
