@@ -10,7 +10,14 @@ from jaxsim.costs import HeldOutError
 
 Predictor = Callable[[pd.DataFrame, pd.DataFrame], ArrayLike]  # Training rows and test rows, to the test's times.
 
-_LEAST_SIZES = 3  # With fewer, what is left cannot give a slope.
+LEAST_SIZES = 3  # With fewer, what is left cannot give a slope.
+_MOST_SINGLY = 24  # Each size left out is a fit, and some profiles have hundreds.
+_FOLDS_OF_MANY = 8
+
+
+def affordable_folds(sizes: pd.Series) -> int:
+    """One for each size, or if there are too many, a few. Leaving out several sizes at once is no easier."""
+    return sizes.nunique() if sizes.nunique() <= _MOST_SINGLY else _FOLDS_OF_MANY
 
 
 def held_out_errors(rows: pd.DataFrame, by: str, predict: Predictor, folds: int | None = None) -> pd.Series:
@@ -19,7 +26,7 @@ def held_out_errors(rows: pd.DataFrame, by: str, predict: Predictor, folds: int 
     The distinct values of column `by` are dealt in order into `folds`, or each left out in turn.
     """
     sizes, rank = np.unique(rows[by], return_inverse=True)
-    if len(sizes) < _LEAST_SIZES:
+    if len(sizes) < LEAST_SIZES:
         return pd.Series(dtype=float)
     fold = rank % (folds or len(sizes))
     predicted_s = np.empty(len(rows))

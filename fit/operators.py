@@ -1,13 +1,14 @@
 """Fitting each operator to its rows: where the knots go, and which rows train which module."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from jaxsim.costs import (
-    AttentionCost,
     AttentionWork,
     Curve,
     DecodeAttention,
@@ -18,6 +19,8 @@ from jaxsim.costs import (
     ReferencePrefill,
 )
 from jaxsim.costs.monotone import Basis, Knots, Sizes
+from jaxsim.errors import InputError
+from jaxsim.fit.holdout import LEAST_SIZES
 from jaxsim.fit.solver import UNFITTED, fit_weights
 from jaxsim.step.cost import CHUNK_CACHED, CHUNK_TOKENS, DOUBLINGS
 
@@ -27,6 +30,9 @@ PrefillForm = Literal["ramps", "reference"]
 # attention is a real part of the step; shorter contexts only settle what longer ones leave open.
 STRAIGHT_FROM_CONTEXT = 512
 _SHORT_CONTEXT_IMPORTANCE = 1e-3
+# Past this many tokens the step tables hold no stairs, and a knot at every measured size would only slow the fit.
+_STAIRS_UP_TO = 2048
+_SMOOTH_KNOT_RATIO = 1.1
 
 
 def columns(rows: pd.DataFrame, *names: str) -> list[np.ndarray]:
@@ -39,7 +45,11 @@ def attention_work(rows: pd.DataFrame) -> AttentionWork:
 
 def fit_curve(rows: pd.DataFrame, knot_ratio: float = 1) -> Curve:
     size, time_s = columns(rows, "size", "time_s")
-    curve = Curve(UNFITTED, _measured_knots(size, knot_ratio))
+    knots = {
+        *_measured_knots(np.minimum(size, min(size.max(), _STAIRS_UP_TO)), knot_ratio),
+        *_measured_knots(np.maximum(size, min(size.max(), _STAIRS_UP_TO)), max(knot_ratio, _SMOOTH_KNOT_RATIO)),
+    }
+    curve = Curve(UNFITTED, tuple(sorted(knots)))
     return fit_weights(curve, curve.basis(size), time_s)
 
 
@@ -50,9 +60,13 @@ def fit_moe(rows: pd.DataFrame) -> MoeCost:
 
 
 def fit_prefill(rows: pd.DataFrame, form: PrefillForm) -> PrefillAttention:
+    if form not in get_args(PrefillForm):
+        raise InputError(f"Unknown prefill form {form!r}. Choose {' or '.join(get_args(PrefillForm))}.")
     tokens, cached, time_s = columns(rows, "tokens", "cached", "time_s")
+    # A chunk longer than any with cached tokens costs as several that had them, or it would read its context for free.
+    longest = tokens[cached > 0].max() if spans_contexts(rows) else tokens.max()
     # Knots stay clear of the step tables' endless cells, where the cost must be straight in the context.
-    token_knots = _measured_knots(np.minimum(tokens, CHUNK_TOKENS.top // 2), ratio=1.05)
+    token_knots = _measured_knots(np.minimum(tokens, min(longest, CHUNK_TOKENS.top // 2)), ratio=1.05)
     cached_knots = _measured_knots(np.minimum(cached, CHUNK_CACHED.top), ratio=8)
     prefill: PrefillAttention = (
         RampPrefill(UNFITTED, token_knots, cached_knots) if form == "ramps" else ReferencePrefill(UNFITTED, token_knots)
@@ -60,12 +74,35 @@ def fit_prefill(rows: pd.DataFrame, form: PrefillForm) -> PrefillAttention:
     return fit_weights(prefill, prefill.basis(tokens, cached), time_s)
 
 
-def fit_attention(rows: pd.DataFrame, prefill: PrefillAttention) -> AttentionCost:
-    """Fit the decode and mixed terms to rows that have decodes."""
-    return AttentionCost(prefill, _fit_decode(rows[rows.tokens == 0]), _fit_mixed(rows[rows.tokens > 0], prefill))
+def spans_contexts(rows: pd.DataFrame) -> bool:
+    """Whether prefill rows show how the cost of cached tokens depends on the chunk's length."""
+    return rows.tokens[rows.cached > 0].nunique() >= LEAST_SIZES and rows.cached.nunique() > 1
 
 
-def _fit_decode(rows: pd.DataFrame) -> DecodeAttention:
+def chunks_s(prefill: PrefillAttention, rows: pd.DataFrame) -> Float[np.ndarray, " rows"]:
+    """Steps of several chunks, as the engine prices them: the chunks add up and share one launch."""
+    step = np.repeat(np.arange(len(rows)), rows.lengths.map(len))
+    each_s = prefill(np.concatenate(rows.lengths.tolist()), rows.cached.to_numpy()[step]) - prefill.launch_s
+    return np.asarray(prefill.launch_s + np.bincount(step, each_s))
+
+
+def fit_shared_launch(prefill: PrefillAttention, rows: pd.DataFrame) -> PrefillAttention:
+    """Split a chunk's fixed time into the launch, which a step pays once, and a part that every chunk pays.
+
+    Only `rows` of several chunks can tell the two apart. One chunk alone costs what it did.
+    """
+    time_s = rows.time_s.to_numpy()
+    further = (rows.lengths.map(len).to_numpy() - 1) / time_s
+    own_s = np.clip(further @ (1 - chunks_s(prefill, rows) / time_s) / (further @ further), 0, prefill.launch_s)
+    # The part of every chunk is a ramp from 0 tokens to 1.
+    knots = (0, *sorted({1, *prefill.token_knots}))
+    width = len(prefill.cached_knots) if isinstance(prefill, RampPrefill) else 1
+    weights: Any = np.insert(prefill.weights, width, np.zeros(width * (len(knots) - len(prefill.token_knots))))
+    weights[[0, width]] += -own_s, own_s
+    return dataclasses.replace(prefill, weights=weights, token_knots=knots)
+
+
+def fit_decode(rows: pd.DataFrame) -> DecodeAttention:
     work = attention_work(rows)
     decode = DecodeAttention(UNFITTED, _doubling_knots(work.decodes))
     basis = _identifiable(lambda longest: decode.basis(work.decodes, work.context_sum, longest), work)
@@ -73,7 +110,7 @@ def _fit_decode(rows: pd.DataFrame) -> DecodeAttention:
     return fit_weights(decode, basis, rows.time_s.to_numpy(), importance)
 
 
-def _fit_mixed(rows: pd.DataFrame, prefill: PrefillAttention) -> MixedAttention:
+def fit_mixed(rows: pd.DataFrame, prefill: PrefillAttention) -> MixedAttention:
     work, time_s = attention_work(rows), rows.time_s.to_numpy()
     prefill_s = np.asarray(prefill(work.tokens, work.cached))
     mixed = MixedAttention(UNFITTED, _doubling_knots(work.decodes), _doubling_knots(work.tokens))

@@ -1,133 +1,93 @@
 """From a profile to a cost file's contents."""
 
+import copy
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import get_args
 
 import pandas as pd
 
-from jaxsim.costs import Costs, HeldOutError, KernelCosts, MeasuredRange, MoeCost
+from jaxsim.costs import Costs, KernelCosts, Provenance
+from jaxsim.costs.pack import GpuPack
 from jaxsim.errors import InputError
-from jaxsim.fit.holdout import held_out_errors, summarise
-from jaxsim.fit.llmservingsim import read_profiles
-from jaxsim.fit.measurements import Measurements, Profile
-from jaxsim.fit.operators import (
-    STRAIGHT_FROM_CONTEXT,
-    PrefillForm,
-    attention_work,
-    columns,
-    fit_attention,
-    fit_curve,
-    fit_moe,
-    fit_prefill,
-)
-from jaxsim.specs import ModelShape, load_model
+from jaxsim.fit.gate import Gate, profile_gate
+from jaxsim.fit.kernels import cross_validate, fit_kernels, measured_range, trainable
+from jaxsim.fit.measurements import Profile
+from jaxsim.fit.network import with_measured_nic
+from jaxsim.fit.operators import PrefillForm
+from jaxsim.fit.over_pack import with_contexts, without_launch
+from jaxsim.fit.pack import fit_pack
+from jaxsim.fit.sources import Paths, read_profile
+from jaxsim.specs import Gpu, ModelShape
+from jaxsim.step import Shard, hardware_of
 
-_FOLDS = 5
+Progress = Callable[[str], None]
 
 
 def fit_profile(
-    paths: str | Path | Sequence[str | Path],
+    paths: Paths,
     model: ModelShape | str | Path | None = None,
+    gpu: Gpu | str | Path | None = None,
     *,
-    gpu_memory_bytes: int | None = None,
     prefill_form: PrefillForm = "ramps",
     use_skew: bool | None = None,
-    progress: Callable[[str], None] = lambda _: None,
+    keep_launch: bool = False,
 ) -> Costs:
-    """Fit the profiles of one model on one GPU. The result's `held_out` holds the cross-validated errors.
+    """`read_profile`, `profile_gate` and `fit_costs` in turn."""
+    profile = read_profile(paths, model, gpu, use_skew=use_skew)
+    return fit_costs(profile, profile_gate(profile, prefill_form), keep_launch=keep_launch)
 
-    `model` defaults to the one that the profile names. `gpu_memory_bytes` is needed for a GPU that is not built in.
-    `use_skew` says whether to fit batches of unequal contexts; by default the profile's manifest decides.
-    `progress` is told of each stage as it starts.
+
+def fit_costs(profile: Profile, gate: Gate, *, keep_launch: bool = False, progress: Progress = lambda _: None) -> Costs:
+    """Fit what was measured, in the gate's prefill form and whatever its verdict. The pack supplies the rest.
+
+    `keep_launch` leaves the CPU's launch overhead in rows that were timed with it. `progress` is told of each stage.
     """
-    folders = [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
-    if not folders:
-        raise InputError("Give at least one profile folder.")
-    if prefill_form not in get_args(PrefillForm):
-        raise InputError(f"Unknown prefill form {prefill_form!r}. Choose {' or '.join(get_args(PrefillForm))}.")
-    progress("Reading the profile")
-    shape = load_model(model) if isinstance(model, str | Path) else model
-    profile = read_profiles(folders, shape, gpu_memory_bytes, use_skew)
-
+    provenance = copy.deepcopy(profile.provenance)
+    gpu, pack = _fit_gpu(profile, provenance, progress)
     by_degree, held_out = {}, {}
     for degree, rows in profile.by_degree.items():
-        progress(f"TP {degree}: fitting {len(rows.attention):,} attention rows and the other operators")
-        by_degree[degree] = _fit_kernels(rows, _fit_moe_shard(profile, degree), prefill_form)
-        progress(f"TP {degree}: refitting with sizes held out")
-        held_out[degree] = _cross_validate(rows, by_degree[degree], prefill_form)
-    return Costs(profile.model, profile.gpu, profile.provenance, held_out, by_degree)
+        if profile.model is not None and (rows := trainable(rows, provenance)):
+            progress(f"TP {degree}: fitting {sum(map(len, rows.values())):,} rows, and again with sizes held out")
+            shard = Shard(profile.model, degree, KernelCosts(), hardware_of(gpu, pack))
+            completed = rows if keep_launch else without_launch(rows, shard, provenance.notes)
+            completed = with_contexts(completed, shard, provenance.notes)
+            by_degree[degree] = fit_kernels(completed, gate.form, measured_range(rows))
+            held_out[degree] = cross_validate(rows, gate.form, gate.by_degree[degree].errors)
+    if not by_degree and pack is None and gpu is profile.gpu:
+        reasons = "".join(f" {name}: {count:,} rows." for name, count in provenance.unusable_rows.items())
+        raise InputError(f"No row can be fitted.{reasons} Check the GPU and the units, or profile more sizes.")
+    by_degree = {degree: _with_moe_shard(by_degree, degree, provenance) for degree in by_degree}
+    return Costs(profile.model if by_degree else None, gpu, provenance, held_out, by_degree, pack)
 
 
-def _fit_moe_shard(profile: Profile, degree: int) -> MoeCost | None:
-    """From this degree's rows, or else from those of the largest degree that divides it."""
-    if not profile.model.experts:
-        return None
-    for source, rows in reversed(profile.by_degree.items()):
-        if rows.moe is not None and degree % source == 0:
+def _fit_gpu(profile: Profile, provenance: Provenance, progress: Progress) -> tuple[Gpu, GpuPack | None]:
+    """What serves every model: the NIC, and the pack if any of it was measured."""
+    gpu, tables = profile.gpu, profile.collectives
+    if across := [rows[rows.nodes > 1] for rows in tables.values() if (rows.nodes > 1).any()]:
+        gpu = with_measured_nic(gpu, pd.concat(across, ignore_index=True), provenance)
+    inside = {file: rows[rows.nodes == 1] for file, rows in tables.items() if (rows.nodes == 1).any()}
+    if not (inside or profile.shape_files):
+        return gpu, None
+    pack = fit_pack(
+        profile.shape_files, gpu, collective_tables=inside, progress=lambda part: progress(f"Fitting {part}")
+    )
+    theirs = pack.record.provenance
+    provenance.profiles.extend(theirs.profiles)
+    provenance.sha256.update(theirs.sha256)
+    provenance.unusable_rows.update(theirs.unusable_rows)
+    provenance.notes.extend(theirs.notes)
+    return gpu, pack
+
+
+def _with_moe_shard(by_degree: dict[int, KernelCosts], degree: int, provenance: Provenance) -> KernelCosts:
+    """A size without MoE rows takes those of the largest size that divides it."""
+    for source, kernels in reversed(by_degree.items()):
+        if kernels.moe is not None and degree % source == 0:
             if source != degree:
-                profile.provenance.notes.append(
+                provenance.notes.append(
                     f"TP {degree} has no MoE rows. It is derived from TP {source}, "
                     f"as 1/{degree // source} of the weights and arithmetic."
                 )
-            return dataclasses.replace(fit_moe(rows.moe), shards=degree // source)
-    raise InputError(f"{profile.model.name} has experts, but there is no moe.csv in tp{degree} or a size dividing it.")
-
-
-def _fit_kernels(rows: Measurements, moe: MoeCost | None, form: PrefillForm) -> KernelCosts:
-    prefills, decodes = rows.attention.query("decodes == 0"), rows.attention.query("decodes > 0")
-    return KernelCosts(
-        layer=fit_curve(rows.layer),
-        embedding=fit_curve(rows.embedding, knot_ratio=2),  # It has no GEMM, so no stairs.
-        head=fit_curve(rows.head),
-        attention=fit_attention(decodes, fit_prefill(prefills, form)),
-        moe=moe,
-        measured=MeasuredRange(
-            context=int(min(prefills.cached.max(), decodes.context_max.max())),
-            step_tokens=int(min(prefills.tokens.max(), rows.layer["size"].max())),
-            sequences=int(min(decodes.decodes.max(), rows.head["size"].max())),
-            mixed_decodes=int(decodes.decodes[decodes.tokens > 0].max()),
-            unequal_contexts=bool(_is_unequal(decodes).any()),
-        ),
-    )
-
-
-def _is_unequal(rows: pd.DataFrame) -> pd.Series:
-    return rows.context_sum < rows.decodes * rows.context_max
-
-
-def _cross_validate(rows: Measurements, kernels: KernelCosts, form: PrefillForm) -> dict[str, HeldOutError]:
-    prefills, decodes = rows.attention.query("decodes == 0"), rows.attention.query("decodes > 0")
-    prefill = held_out_errors(
-        prefills, "cached", lambda train, test: fit_prefill(train, form)(*columns(test, "tokens", "cached"))
-    )
-    decode = pd.Series(dtype=float)
-    # Each fold must leave both kinds of row a slope, which one kind's few contexts could deny.
-    folds = decodes.context_max.rank(method="dense") % _FOLDS
-    if folds.groupby(decodes.tokens > 0).nunique().min() >= 3:
-        decode = held_out_errors(
-            decodes,
-            "context_max",
-            lambda train, test: fit_attention(train, kernels.attention.prefill)(attention_work(test)),
-            _FOLDS,
-        )
-    scored = decodes.loc[decode.index]
-    unequal, mixed = _is_unequal(scored), scored.tokens > 0
-    errors = {
-        "prefill": prefill,
-        "decode": decode[~unequal & ~mixed],
-        "long_decode": decode[~unequal & ~mixed & (scored.context_max >= STRAIGHT_FROM_CONTEXT)],
-        "mixed": decode[~unequal & mixed],
-        "all_attention": pd.concat([prefill, decode[~unequal]]) if len(prefill) and len(decode) else decode[:0],
-        "skew": decode[unequal],
-    }
-    for name, curve_rows in (("dense", rows.layer), ("head", rows.head)):
-        errors[name] = held_out_errors(
-            curve_rows, "size", lambda train, test: fit_curve(train)(*columns(test, "size")), _FOLDS
-        )
-    if rows.moe is not None:
-        errors["moe"] = held_out_errors(
-            rows.moe, "assignments", lambda train, test: fit_moe(train)(*columns(test, "assignments", "experts"))
-        )
-    return {name: summarise(each) for name, each in errors.items() if len(each)}
+            return dataclasses.replace(by_degree[degree], moe=dataclasses.replace(kernels.moe, shards=degree // source))
+    return by_degree[degree]

@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from jaxsim.cli.simulate import _check_outputs
+
 
 class PrefillForm(StrEnum):
     ramps = "ramps"
@@ -15,39 +17,50 @@ class PrefillForm(StrEnum):
 
 def fit(
     profiles: Annotated[
-        list[Path], typer.Argument(metavar="PROFILE...", help="Profile folders of one model on one GPU.")
+        list[Path],
+        typer.Argument(
+            metavar="PROFILE...",
+            help="Files or folders from one GPU: LLMServingSim, Frontier, Vidur, AIConfigurator or nccl-tests.",
+        ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="COSTS", help="The cost file to write.")],
     model: Annotated[
-        str | None, typer.Option(help="A built-in name or a config.json. By default, the model the profile names.")
+        str | None, typer.Option(help="A name or a config.json. Needed if a per-model profile does not name it.")
     ] = None,
-    gpu_memory: Annotated[str | None, typer.Option(help="Such as 48GiB. Needed if the GPU is not built in.")] = None,
+    gpu: Annotated[
+        str | None, typer.Option(help="A built-in name or a .toml spec sheet. Needed if no file names a built-in GPU.")
+    ] = None,
     prefill_form: Annotated[
         PrefillForm, typer.Option(help="Products of ramps, or the stiffer base(q) + KV*(a + b*q).")
     ] = PrefillForm.ramps,
     skew: Annotated[
         bool | None, typer.Option(help="Fit unequal contexts to skew.csv. By default, unless meta.yaml disowns it.")
     ] = None,
+    keep_launch: Annotated[
+        bool, typer.Option("--keep-launch", help="Leave launch overhead in CUDA_EVENT rows, as without CUDA graphs.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Fit kernel profiles, report held-out error, and write a cost file for `simulate --costs`."""
+    """Fit kernel profiles, report held-out error and the profile gate, and write a cost file for `simulate --costs`."""
     # Imported here, so that other commands never wait for pandas and optax.
     from jaxsim.costs import save_costs
-    from jaxsim.fit import fit_profile
+    from jaxsim.fit import fit_costs, profile_gate, read_profile
     from jaxsim.report.fit import fit_summary, print_fit
-    from jaxsim.specs import parse_size
 
-    costs = fit_profile(
-        profiles,
-        model,
-        gpu_memory_bytes=None if gpu_memory is None else parse_size(gpu_memory),
-        prefill_form=prefill_form.value,
-        use_skew=skew,
-        progress=lambda stage: typer.echo(f"{stage}...", err=True),
-    )
+    def progress(stage: str) -> None:
+        typer.echo(f"{stage}...", err=True)
+
+    inside = [file for path in profiles for file in path.rglob("*") if file.suffix != ".json"]
+    _check_outputs([output], [*profiles, *inside, *(Path(name) for name in (model, gpu) if name)])
+    progress("Reading")
+    profile = read_profile(profiles, model, gpu, use_skew=skew)
+    if profile.by_degree:
+        progress("Leaving out contexts, for the profile gate")
+    gate = profile_gate(profile, prefill_form.value)
+    costs = fit_costs(profile, gate, keep_launch=keep_launch, progress=progress)
     save_costs(costs, output)
     if as_json:
-        typer.echo(json.dumps({"output": str(output), **fit_summary(costs)}))
+        typer.echo(json.dumps({"output": str(output), **fit_summary(costs, gate)}, allow_nan=False))
     else:
-        print_fit(costs)
+        print_fit(costs, gate)
         typer.echo(f"Wrote {output}.")

@@ -12,13 +12,14 @@ from jaxsim.costs.costs import Costs, HeldOutError, Provenance
 from jaxsim.costs.curve import Curve
 from jaxsim.costs.kernels import KernelCosts, MeasuredRange
 from jaxsim.costs.moe import MoeCost
+from jaxsim.costs.pack import pack_from_json, pack_to_json
 from jaxsim.costs.prefill import RampPrefill, ReferencePrefill
 from jaxsim.errors import InputError
 from jaxsim.files import write_whole
 from jaxsim.specs import Gpu, ModelShape
 
 FORMAT = "jaxsim-costs"
-VERSION = 1  # Raise it whenever a stored weight changes its meaning.
+VERSION = 2  # Raise it whenever a stored weight changes its meaning.
 
 # The only classes that a file can name.
 _KINDS = {
@@ -31,7 +32,9 @@ _KINDS = {
 
 
 def save_costs(costs: Costs, path: str | Path) -> None:
-    document = {"format": FORMAT, "version": VERSION, "costs": costs}
+    document = {"format": FORMAT, "version": VERSION, "costs": dataclasses.replace(costs, pack=None)}
+    if costs.pack is not None:
+        document["pack"] = pack_to_json(costs.pack)
     write_whole(path, json.dumps(document, default=_encode, allow_nan=False) + "\n")
 
 
@@ -54,7 +57,7 @@ def load_costs(path: str | Path) -> Costs:
         _check(costs)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise InputError(f"{path} is damaged ({error!r}). Fit the profile again.") from error
-    return costs
+    return dataclasses.replace(costs, pack=pack_from_json(document["pack"], path) if "pack" in document else None)
 
 
 def _encode(value: Any) -> Any:
@@ -75,14 +78,12 @@ def _decode(value: Any) -> Any:
 
 def _check(costs: Costs) -> None:
     """Evaluate every module once, so that a wrong number of weights fails here and not in a simulation."""
-    if not (isinstance(costs.gpu, Gpu) and costs.by_degree):
-        raise ValueError("no GPU or no kernels")
+    if not isinstance(costs.gpu, Gpu) or isinstance(costs.model, ModelShape) != bool(costs.by_degree):
+        raise ValueError("no GPU, or only one of a model and its kernels")
     one = np.ones(1)
     for kernels in costs.by_degree.values():
-        times_s = [curve(one) for curve in (kernels.layer, kernels.embedding, kernels.head)]
+        times_s = [curve(one) for curve in (kernels.layer, kernels.embedding, kernels.head) if curve is not None]
         times_s.append(kernels.attention(AttentionWork(one, one, one, one, one)))
-        if (kernels.moe is None) != (costs.model.experts == 0):
-            raise ValueError("the MoE costs do not match the model")
         if kernels.moe is not None:
             times_s.append(kernels.moe(one, one))
         if not np.isfinite([*np.concatenate(times_s), *dataclasses.astuple(kernels.measured)]).all():
