@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
@@ -41,7 +42,6 @@ class DerivedTerms(NamedTuple):
     mixed_tail_share: Number
     mixed_tail_blocks: Number
     reread_share: Number  # Of the further heads' reads of KV that the L2 cache cannot hold.
-    half_hidden_rows: Number  # The chunk's tokens times heads at which half of its time hides behind the decodes.
 
 
 @functools.cache
@@ -60,11 +60,11 @@ class Decodes(Protocol):
         """The constant, then the factors of the first few `context_terms`."""
 
 
-class UnequalDecodes(NamedTuple):
+class UnequalDecodes(eqx.Module):
     """Moves part of the time from the sum of the contexts to the longest. Equal contexts cost what they did."""
 
     equal: Decodes
-    kv_heads: int
+    kv_heads: int = eqx.field(static=True)
     terms: DerivedTerms
 
     def coefficients(self, decodes: Sizes) -> Float[Array, "*rows 3"]:
@@ -73,13 +73,13 @@ class UnequalDecodes(NamedTuple):
         return jnp.stack([constant_s, per_sum - moved, per_max + moved * decodes], axis=-1)
 
 
-class UnpackedMixed(NamedTuple):
+class UnpackedMixed(eqx.Module):
     """A mixed step in FlashAttention 2, which packs the heads of a group together only if every query is a decode."""
 
-    shape: AttentionShape
+    shape: AttentionShape = eqx.field(static=True)
     pair_s: Number  # A long prefill's time for one query and one key.
     read_s: Number  # A large decode step's time for one token of context.
-    l2_cache_bytes: int
+    l2_cache_bytes: int = eqx.field(static=True)
     terms: DerivedTerms
 
     def coefficients(self, decodes: Sizes) -> Float[Array, "*rows terms"]:
@@ -95,12 +95,11 @@ class UnpackedMixed(NamedTuple):
         return jnp.stack(columns, axis=-1)
 
     def chunk_coefficients(self, prefill_tokens: Sizes) -> Float[Array, "*rows 2"]:
-        rows = prefill_tokens * self.shape.heads
         empty_tiles_s = self.terms.empty_pairs * self.pair_s * prefill_tokens
-        return jnp.stack([empty_tiles_s, rows / (rows + self.terms.half_hidden_rows)], axis=-1)
+        return jnp.stack([empty_tiles_s, np.ones(prefill_tokens.shape)], axis=-1)
 
 
-class SeparateMixed(NamedTuple):
+class SeparateMixed(eqx.Module):
     """A mixed step that costs the sum of its parts, as when decodes have a kernel or tiles of their own."""
 
     decode: Decodes

@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float
@@ -26,7 +24,17 @@ from jaxsim.specs import (
     parse_bandwidth,
     parse_duration,
 )
-from jaxsim.step import Batch, CostScale, Hardware, Shard, StepCost, cost_notes, hardware_of, step_breakdown, step_cost
+from jaxsim.step import (
+    CostScale,
+    Hardware,
+    Shard,
+    StepCost,
+    cost_notes,
+    hardware_of,
+    step_breakdown,
+    step_cost,
+    uniform_batch,
+)
 from jaxsim.topology.link import Link, as_float
 
 _LINK_FIELDS = {"hb_bandwidth": "bandwidth_bytes_per_s", "hb_latency": "latency_s"}
@@ -102,34 +110,13 @@ class Deployment(eqx.Module):
         sizes = {"decodes": decodes, "context": context, "prefill_tokens": prefill_tokens, "cached": cached}
         for name, size in sizes.items():
             _check_amount(name, size, may_be_zero=True)
-        batch = _batch(self.step_cost(), self.scheduler, self.model.sliding_window, **sizes)
-        return step_breakdown(self.shard, self.scale, batch)
+        batch = uniform_batch(self.step_cost(), self.model.sliding_window, **sizes)
+        padded = batch._replace(padded_tokens=self.scheduler.padded_tokens(batch.padded_tokens))
+        return step_breakdown(self.shard, self.scale, padded)
 
     def notes(self, result: Result | None = None) -> list[str]:
         """What in the costs was borrowed, scaled or extrapolated, up to the sizes that `result` reached."""
         return cost_notes(self.shard, *(() if result is None else (int(np.max(size)) for size in result.largest)))
-
-
-@jax.jit
-def _batch(
-    cost: StepCost,
-    scheduler: Scheduler,
-    window: Array,
-    decodes: Array,
-    context: Array,
-    prefill_tokens: Array,
-    cached: Array,
-) -> Batch:
-    return Batch(
-        decodes=decodes,
-        context_sum=decodes * context,
-        context_max=jnp.minimum(decodes, 1) * context,
-        chunks=jnp.minimum(prefill_tokens, 1),
-        prefill_tokens=prefill_tokens,
-        chunk_s=cost.chunk_s(prefill_tokens, cached),
-        padded_tokens=scheduler.padded_tokens(decodes + prefill_tokens),
-        window_sum=decodes * jnp.minimum(context, window),
-    )
 
 
 def deploy(

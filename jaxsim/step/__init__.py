@@ -2,7 +2,7 @@
 
 from jaxsim.step.batch import Batch
 from jaxsim.step.build import step_breakdown, step_cost
-from jaxsim.step.cost import StepCost
+from jaxsim.step.cost import StepCost, uniform_batch
 from jaxsim.step.hardware import Hardware, hardware_of
 from jaxsim.step.notes import cost_notes
 from jaxsim.step.scale import CostScale
@@ -18,4 +18,5 @@ __all__ = [
     "hardware_of",
     "step_breakdown",
     "step_cost",
+    "uniform_batch",
 ]

@@ -1,6 +1,7 @@
 """The duration of one step, from a few table lookups. This is what the engine's loop runs."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
@@ -13,6 +14,8 @@ SEQUENCES = Grid(bits=4, top=2**10)
 DOUBLINGS = Grid(bits=0, top=2**14)  # Exact for decode and mixed attention, whose knots are powers of 2.
 CHUNK_TOKENS = Grid(bits=4, top=2**16, finest_bits=4)  # Any coarser, and the table adds to the fit's error.
 CHUNK_CACHED = Grid(bits=0, top=2**14, finest_bits=4)
+
+_Size = Int[ArrayLike, ""]
 
 
 class StepCost(eqx.Module):
@@ -53,3 +56,20 @@ class StepCost(eqx.Module):
             mixed_s += factor * term
         mixed_s = jnp.maximum(mixed_s, jnp.maximum(prefill_s, decode_s))
         return jnp.where(batch.decodes > 0, jnp.where(batch.chunks > 0, mixed_s, decode_s) + sliding_s, prefill_s)
+
+
+@jax.jit
+def uniform_batch(
+    cost: StepCost, window: _Size, decodes: _Size, context: _Size, prefill_tokens: _Size, cached: _Size
+) -> Batch:
+    """Decodes of one context beside at most one chunk, without padding. `window` is the model's sliding window."""
+    return Batch(
+        decodes=jnp.asarray(decodes),
+        context_sum=jnp.multiply(decodes, context),
+        context_max=jnp.minimum(decodes, 1) * context,
+        chunks=jnp.minimum(prefill_tokens, 1),
+        prefill_tokens=jnp.asarray(prefill_tokens),
+        chunk_s=cost.chunk_s(prefill_tokens, cached),
+        padded_tokens=jnp.add(decodes, prefill_tokens),
+        window_sum=jnp.minimum(context, window) * decodes,
+    )

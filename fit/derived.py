@@ -1,0 +1,148 @@
+"""Fitting `DerivedTerms` to LLMServingSim's profiles: `python -m jaxsim.fit.derived PROFILE... -o derived.json`."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import typer
+from jaxtyping import Array, Float
+
+from jaxsim.costs import AttentionCost, DerivedTerms, KernelCosts
+from jaxsim.costs.derived import UnequalDecodes
+from jaxsim.errors import InputError
+from jaxsim.files import write_whole
+from jaxsim.fit.measurements import Measurements
+from jaxsim.fit.operators import STRAIGHT_FROM_CONTEXT, attention_work, fit_decode, fit_prefill
+from jaxsim.fit.sources import read_profile
+from jaxsim.fit.table import S_PER_US, read_csv
+from jaxsim.step import Batch, CostScale, Shard, hardware_of, step_cost
+from jaxsim.step.operators import sampler_s, stream_s
+
+Ratios = Callable[[DerivedTerms], dict[str, Float[Array, " rows"]]]  # Predicted over measured, by kind of row.
+
+_STEPS = 300
+# What the kernels' structure suggests, so that the fit owes nothing to the built-in terms.
+_START = DerivedTerms(
+    launch_s=2e-6,
+    sampler_launch_s=2e-5,
+    cached_cost=0.5,
+    uncached_cost=0.5,
+    tail_share=0.2,
+    tail_blocks=256.0,
+    tile_pairs=64.0,
+    start_pairs=64.0 * 128,
+    empty_pairs=8.0,
+    mixed_tail_share=0.5,
+    mixed_tail_blocks=128.0,
+    reread_share=0.5,
+)
+
+
+def fit_derived_terms(folders: Sequence[Path], use_skew: bool | None = None) -> DerivedTerms:
+    """Least squares on the logarithm of predicted over measured time, with each kind of row weighing the same."""
+    ratios = profile_ratios(folders, use_skew)
+    optimiser = optax.adam(optax.cosine_decay_schedule(0.1, _STEPS))
+
+    def loss(logs: Array) -> Array:
+        by_kind = ratios(DerivedTerms(*jnp.exp(logs))).values()
+        return jnp.stack([jnp.mean(jnp.log(ratio) ** 2) for ratio in by_kind]).sum()
+
+    def step(_: int, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        logs, state = carry
+        updates, state = optimiser.update(jax.grad(loss)(logs), state)
+        return logs + updates, state
+
+    start = jnp.log(jnp.array(_START))
+    logs, _ = jax.lax.fori_loop(0, _STEPS, step, (start, optimiser.init(start)))
+    return DerivedTerms(*(float(f"{term:.3g}") for term in np.exp(logs)))
+
+
+def profile_ratios(folders: Sequence[Path], use_skew: bool | None = None) -> Ratios:
+    """How the terms predict these profiles, given each one's own prefills and decodes of equal contexts."""
+    parts = [part for folder in folders for part in _parts(folder, use_skew)]
+
+    def ratios(terms: DerivedTerms) -> dict[str, Array]:
+        each = [part(terms) for part in parts]
+        kinds = dict.fromkeys(kind for by_kind in each for kind in by_kind)
+        return {kind: jnp.concatenate([by_kind[kind] for by_kind in each if kind in by_kind]) for kind in kinds}
+
+    return ratios
+
+
+def _parts(folder: Path, use_skew: bool | None) -> Iterator[Ratios]:
+    profile = read_profile(folder, use_skew=use_skew)
+    if profile.model is None or not (folder / "meta.yaml").is_file():
+        raise InputError(f"{folder} is not one of LLMServingSim's profiles. Give a folder with meta.yaml and tpN.")
+    for degree, rows in profile.by_degree.items():
+        shard = Shard(profile.model, degree, KernelCosts(), hardware_of(profile.gpu))
+        yield _streaming(shard, folder / f"tp{degree}")
+        if shard.runs_flash_attention_2:
+            yield _attention(shard, rows)
+
+
+def _streaming(shard: Shard, folder: Path) -> Ratios:
+    bytes_per_token = {name: stream.bytes_per_token for name, stream in shard.streams.items()}
+    dense = read_csv(folder / "dense.csv").query("layer in @bytes_per_token and time_us > 0")
+    sampler = read_csv(folder / "per_sequence.csv").query("layer == 'sampler' and time_us > 0")
+    moved_bytes = (dense.tokens * dense.layer.map(bytes_per_token)).to_numpy()
+    logits = sampler.sequences.to_numpy() * shard.model.vocab_size
+
+    def ratios(terms: DerivedTerms) -> dict[str, Array]:
+        hardware = dataclasses.replace(shard.hardware, terms=terms)
+        return {
+            "streaming": stream_s(hardware, moved_bytes) / (dense.time_us.to_numpy() * S_PER_US),
+            "sampler": sampler_s(hardware, logits) / (sampler.time_us.to_numpy() * S_PER_US),
+        }
+
+    return ratios
+
+
+def _attention(shard: Shard, rows: Measurements) -> Ratios:
+    def is_equal(rows: pd.DataFrame) -> pd.Series:
+        return rows.context_sum == rows.decodes * rows.context_max
+
+    decodes, mixed = rows["decode"], rows["mixed"]
+    prefill, decode = fit_prefill(rows["prefill"], "ramps"), fit_decode(decodes[is_equal(decodes)])
+    kinds = {
+        "unequal decodes": decodes[
+            ~is_equal(decodes) & (decodes.context_sum >= STRAIGHT_FROM_CONTEXT * decodes.decodes)
+        ],
+        "mixed": mixed[is_equal(mixed)],
+        "unequal mixed": mixed[~is_equal(mixed)],
+    }
+
+    def ratios(terms: DerivedTerms) -> dict[str, Array]:
+        unequal: Any = UnequalDecodes(decode, shard.model.local_kv_heads(shard.tensor_parallel_size), terms)
+        kernels = KernelCosts(attention=AttentionCost(prefill, unequal))
+        derived = dataclasses.replace(shard, kernels=kernels, hardware=dataclasses.replace(shard.hardware, terms=terms))
+        cost = step_cost(derived, CostScale())
+
+        def layer_s(tokens: Array, cached: Array, decodes: Array, context_sum: Array, context_max: Array) -> Array:
+            chunk = jnp.minimum(tokens, 1), tokens, cost.chunk_s(tokens, cached)
+            return cost.attention_s(Batch(decodes, context_sum, context_max, *chunk, tokens)) / shard.model.layers
+
+        return {
+            kind: jax.vmap(layer_s)(*attention_work(rows)) / rows.time_s.to_numpy()
+            for kind, rows in kinds.items()
+            if len(rows)
+        }
+
+    return ratios
+
+
+def main(profiles: list[Path], output: Annotated[Path, typer.Option("--output", "-o")]) -> None:
+    """Fit the terms that packs lack, and write them as JSON."""
+    terms = fit_derived_terms(profiles)
+    document = {"profiles": [folder.resolve().name for folder in profiles], "terms": terms._asdict()}
+    write_whole(output, json.dumps(document, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    typer.run(main)
