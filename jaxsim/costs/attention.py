@@ -13,12 +13,12 @@ _Context = TypeVar("_Context", np.ndarray, Array)
 
 # Beside a prefill, each query head reads its KV head separately. The L2 cache absorbs the repeats until the
 # batch's contexts outgrow it; the fit decides at which of these sums, in tokens, the cost steepens.
-_SPILL_TOKENS = (2**17, 2**18, 2**19)
+SPILL_TOKENS = (2**17, 2**18, 2**19)
 
 
 def context_terms(context_sum: _Context, context_max: _Context) -> tuple[_Context, ...]:
     """What attention is linear in, besides a constant. Steps of decodes alone use only the first two."""
-    spilled: list[Any] = [(context_sum - spill).clip(min=0) for spill in _SPILL_TOKENS]
+    spilled: list[Any] = [(context_sum - spill).clip(min=0) for spill in SPILL_TOKENS]
     return context_sum, context_max, *spilled
 
 
@@ -68,7 +68,7 @@ class MixedAttention(MonotoneCost):
     token_knots: Knots = knots_field()
 
     def _by_term(self, decodes: Sizes) -> Float[np.ndarray, "*rows terms functions"]:
-        return _by_decodes(decodes, self.decode_knots, 3 + len(_SPILL_TOKENS))
+        return _by_decodes(decodes, self.decode_knots, 3 + len(SPILL_TOKENS))
 
     def basis(self, *sizes: Sizes) -> Basis:
         decodes, context_sum, context_max, prefill_tokens, prefill_s = sizes
@@ -97,16 +97,20 @@ class AttentionWork(NamedTuple):
 
 
 class AttentionCost(eqx.Module):
-    """One layer on one GPU. A mixed step never costs less than either of its parts."""
+    """One layer on one GPU. A mixed step never costs less than either of its parts. None was not measured."""
 
-    prefill: PrefillAttention
-    decode: DecodeAttention
-    mixed: MixedAttention
+    prefill: PrefillAttention | None = None
+    decode: DecodeAttention | None = None
+    mixed: MixedAttention | None = None
 
     def __call__(self, work: AttentionWork) -> Seconds:
-        """For checking against measurements; `jaxsim.step` holds the form that can be traced."""
+        """For checking against measurements; `jaxsim.step` holds the form that can be traced, and adds the pack."""
         tokens, cached, *decodes = work
-        prefill_s = np.asarray(self.prefill(tokens, cached)) * (tokens > 0)
-        decode_s = self.decode(*decodes) * (work.decodes > 0)
-        mixed_s = self.mixed(*decodes, tokens, prefill_s) * (tokens * work.decodes > 0)
+
+        def where(module: MonotoneCost | None, applies: np.ndarray, *sizes: Sizes) -> Any:
+            return np.zeros(applies.shape) if module is None else module(*sizes) * applies
+
+        prefill_s = np.asarray(where(self.prefill, tokens > 0, tokens, cached))
+        decode_s = where(self.decode, work.decodes > 0, *decodes)
+        mixed_s = where(self.mixed, tokens * work.decodes > 0, *decodes, tokens, prefill_s)
         return mixed_s.clip(min=decode_s).clip(min=prefill_s)
