@@ -37,6 +37,21 @@ class Settings:
     enforce_eager: bool = False
     max_concurrency: int | None = None
     tokens_per_id: int = 16
+    # Only without prefix caching, and with sliding layers a multiple of full ones. A block is then the full layers'.
+    sliding_window: int = 0
+    sliding_layers: int = 0
+    full_layers: int = 1
+
+    @property
+    def usable_blocks(self) -> int:
+        return (self.num_gpu_blocks - 1) * (1 + self.sliding_layers // self.full_layers)
+
+    def window_blocks(self, request: Request) -> int:
+        """Set aside at admission for the sliding layers, whose window may straddle one more block."""
+        blocks = math.ceil((request.prompt_tokens + request.output_tokens - 1) / self.block_size)
+        return (
+            self.sliding_layers // self.full_layers * min(blocks, math.ceil(self.sliding_window / self.block_size) + 1)
+        )
 
 
 @dataclass(frozen=True)
@@ -103,6 +118,7 @@ class Job:
     sampled: int = 0  # Output tokens, including any in flight.
     decoding: bool = False
     blocks: list[Block] = field(default_factory=list)
+    window: list[Block] = field(default_factory=list)
     token_times_s: list[float] = field(default_factory=list)
     preemptions: int = 0
     cached_tokens: int = 0
@@ -127,7 +143,7 @@ class Step:
 class Scheduler:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.pool = BlockPool(settings.num_gpu_blocks - 1)
+        self.pool = BlockPool(settings.usable_blocks)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self.peak_blocks = 0
@@ -137,7 +153,7 @@ class Scheduler:
         preempted = self.serve_running(step)
         if not preempted:
             self.admit_waiting(step)
-        self.peak_blocks = max(self.peak_blocks, self.settings.num_gpu_blocks - 1 - len(self.pool.free))
+        self.peak_blocks = max(self.peak_blocks, self.settings.usable_blocks - len(self.pool.free))
         return step if step.tokens else None
 
     def serve_running(self, step: Step) -> bool:
@@ -170,11 +186,13 @@ class Scheduler:
             if tokens > self.budget(step) and not self.settings.enable_chunked_prefill:
                 return
             free_hits = sum(block.references == 0 for block in hits)
-            if self.blocks_for(job.tokens) - len(hits) + free_hits > len(self.pool.free):
+            window_blocks = self.settings.window_blocks(job.request)
+            if self.blocks_for(job.tokens) - len(hits) + free_hits + window_blocks > len(self.pool.free):
                 return
             self.running.append(self.waiting.popleft())
             for block in hits:
                 self.pool.share(block)
+            job.window = [self.pool.allocate() for _ in range(window_blocks)]
             job.blocks, job.computed = hits, hit_tokens
             if job.preemptions == 0:
                 job.cached_tokens = hit_tokens
@@ -209,8 +227,9 @@ class Scheduler:
 
     def release(self, job: Job) -> None:
         self.running.remove(job)
-        while job.blocks:
-            self.pool.release(job.blocks.pop())
+        for blocks in (job.blocks, job.window):
+            while blocks:
+                self.pool.release(blocks.pop())
 
     def handle_result(self, step: Step, now_s: float) -> int:
         """Deliver the step's tokens. Returns how many requests finished."""
@@ -287,7 +306,7 @@ def failure_of(request: Request, settings: Settings) -> str | None:
         return "empty"
     if tokens > settings.max_model_len:
         return "too_long"
-    if math.ceil((tokens - 1) / settings.block_size) > settings.num_gpu_blocks - 1:
+    if math.ceil((tokens - 1) / settings.block_size) + settings.window_blocks(request) > settings.usable_blocks:
         return "exceeds_kv"
     return None
 

@@ -38,7 +38,9 @@ def assert_same(result, plain, settings):
     assert result.preemptions.tolist() == plain.preemptions
     assert result.cached_tokens.tolist() == plain.cached_tokens
     summary = jax.device_get(result.summary)
-    assert summary["peak_kv_cache_usage"] * (settings.num_gpu_blocks - 1) == pytest.approx(plain.peak_blocks)
+    whole_blocks = settings.num_gpu_blocks - 1
+    peak_blocks = int(plain.peak_blocks * whole_blocks / settings.usable_blocks + 0.5)
+    assert summary["peak_kv_cache_usage"] * whole_blocks == pytest.approx(peak_blocks)
     gaps_ms = 1e3 * np.array(plain.gaps_s or [0.0])
     assert summary["mean_itl_ms"] == pytest.approx(gaps_ms.mean())
     assert summary["std_itl_ms"] == pytest.approx(gaps_ms.std(), abs=1e-3)
@@ -70,6 +72,8 @@ def random_case(seed, mode, async_scheduling, count=48):
         enforce_eager=rng.random() < 0.2,
         max_concurrency=rng.choice([None, None, 1, 5, 12]),
         tokens_per_id=rng.choice([2, 4, 5, 8]),
+        sliding_window=rng.choice([6, 16]),
+        sliding_layers=rng.choice([0, 0, 1, 3]) if mode == "uncached" else 0,
     )
     return requests, settings
 
@@ -78,7 +82,7 @@ def random_case(seed, mode, async_scheduling, count=48):
 @pytest.mark.parametrize("mode", ["shared", "threshold", "uncached"])
 def test_random_small_runs_match_the_plain_scheduler(mode, async_scheduling):
     preemptions, failures, full_hits = 0, set(), 0
-    for seed in range(400 if mode == "shared" else 150):
+    for seed in range(150 if mode == "threshold" else 400):
         requests, settings = random_case(seed, mode, async_scheduling)
         plain = run(requests, settings, ToyCost().plain_step_s)
         assert_same(serve(ToyCost(), scheduler_of(settings), workload_of(requests, settings)), plain, settings)

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
 from jax.core import Tracer
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxsim.errors import InputError
 from jaxsim.workload import Column
@@ -32,7 +32,7 @@ class Failure(IntEnum):
 
 
 class Scheduler(eqx.Module):
-    """`vllm serve`'s flags of the same names. The limits can sit on a `vmap` axis; a static field recompiles."""
+    """`vllm serve`'s flags, and how the model uses KV. Limits can sit on a `vmap` axis; a static field recompiles."""
 
     max_num_seqs: int | Int[Array, ""]
     max_num_batched_tokens: int | Int[Array, ""]
@@ -41,6 +41,9 @@ class Scheduler(eqx.Module):
     long_prefill_token_threshold: int | Int[Array, ""] | None = None
     enable_chunked_prefill: bool | Bool[Array, ""] = True
     enforce_eager: bool | Bool[Array, ""] = False
+    sliding_window: int | Int[Array, ""] = 0  # The model's, in tokens.
+    sliding_layers: int | Int[Array, ""] = 0
+    full_layers: int | Int[Array, ""] = 1
     block_size: int = eqx.field(static=True, default=16)
     enable_prefix_caching: bool = eqx.field(static=True, default=True)
     async_scheduling: bool = eqx.field(static=True, default=True)
@@ -87,12 +90,25 @@ class Scheduler(eqx.Module):
             Failure.INVALID_SETTINGS: ~jnp.all(jnp.array([holds for holds, _ in self.rules()])),
             Failure.EMPTY: (prompt_tokens < 1) | (output_tokens < 1),
             Failure.TOO_LONG: tokens > self.max_model_len,
-            Failure.EXCEEDS_KV: self.blocks_for(tokens - 1) > self.num_gpu_blocks - 1,
+            Failure.EXCEEDS_KV: self.blocks_for(tokens - 1) + self.window_blocks(tokens - 1) > self.usable_blocks(),
         }
         failure = jnp.zeros(tokens.shape, jnp.int8)
         for cause, applies in reversed(causes.items()):
             failure = jnp.where(applies, jnp.int8(cause), failure)
         return failure
+
+    def usable_blocks(self) -> Int[Array, ""]:
+        """The pool, in blocks of the full-attention layers alone. Without sliding layers, those are whole blocks."""
+        return jnp.int64((self.num_gpu_blocks - 1) * (1 + self._sliding_per_full_layer()))
+
+    def window_blocks(self, final_context: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+        """What a request's sliding layers hold at most, in the same unit. It is set aside at admission."""
+        blocks = self.blocks_for(jnp.minimum(final_context, self.sliding_window + self.block_size))
+        return jnp.ceil(blocks * self._sliding_per_full_layer() - 1e-9).astype(jnp.int64)
+
+    def _sliding_per_full_layer(self) -> Float[Array, ""]:
+        # Where every layer slides, a vanishing part of one stands for the full layers, so the unit still exists.
+        return self.sliding_layers / jnp.maximum(self.full_layers, self.sliding_layers / 2**16)
 
     def full_blocks(self, tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
         return lax.div(tokens, jnp.int64(self.block_size))

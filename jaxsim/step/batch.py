@@ -1,12 +1,13 @@
 """What the cost of an engine step depends on."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxtyping import Array, Float, Int
 
 
-class _Fields(NamedTuple):
+class Batch(NamedTuple):
+    """One step's work. A context is the number of tokens already in the KV cache before the step."""
+
     decodes: Int[Array, "*steps"]
     context_sum: Int[Array, "*steps"]  # Over the decodes.
     context_max: Int[Array, "*steps"]  # Over the decodes; 0 without any.
@@ -16,14 +17,3 @@ class _Fields(NamedTuple):
     padded_tokens: Int[Array, "*steps"]  # All tokens, rounded up to a CUDA graph's size.
     # Over the decodes, the least of context and sliding window. None counts as 0, and unlike 0 passes through `vmap`.
     window_sum: Int[Array, "*steps"] | None = None
-
-
-class Batch(_Fields):
-    """One step's work. A context is the number of tokens already in the KV cache before the step."""
-
-    def __iter__(self) -> Iterator[Any]:
-        """Without a window it unpacks to seven values, as the engine's log expects."""
-        return iter(self[:-1] if self.window_sum is None else self[:])
-
-    def _replace(self, **changes: Any) -> "Batch":
-        return Batch(**(self._asdict() | changes))

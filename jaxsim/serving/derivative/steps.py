@@ -18,14 +18,20 @@ BLOCK_ROWS = 4096
 _NEAR = 0.05
 
 
-def turns_of(rows: Int[Array, "*turns 8"]) -> Turn:
+def turns_of(rows: Int[Array, "*turns 9"]) -> Turn:
     return Turn(*(rows[..., column].astype(jnp.int64) for column in range(len(Turn._fields))))
 
 
 def batch_of(turn: Turn, chunk_s: Float[ArrayLike, "*turns"], scheduler: Scheduler) -> Batch:
-    context_sum, padded = turn.decodes * turn.context_mean, scheduler.padded_tokens(turn.decodes + turn.prefill_tokens)
     return Batch(
-        turn.decodes, context_sum, turn.context_max, turn.chunks, turn.prefill_tokens, jnp.float64(chunk_s), padded
+        decodes=turn.decodes,
+        context_sum=turn.decodes * turn.context_mean,
+        context_max=turn.context_max,
+        chunks=turn.chunks,
+        prefill_tokens=turn.prefill_tokens,
+        chunk_s=jnp.float64(chunk_s),
+        padded_tokens=scheduler.padded_tokens(turn.decodes + turn.prefill_tokens),
+        window_sum=turn.decodes * turn.window_mean,
     )
 
 

@@ -19,6 +19,7 @@ class Decodes(Part):
 
     count = Register(0)
     offset_sum = Register(0)
+    window_sum = Register(0)  # Each counts as halfway through its decoding, so that a run of steps stays affine.
     lowest_key = Register(NEVER)  # (end, request): requests that end together leave in their running order.
     highest_offset = Register(-NEVER)
 
@@ -30,7 +31,7 @@ class Decodes(Part):
         self.leaves = jnp.clip(1 << (64 - lax.clz(jnp.int64(scheduler.max_num_seqs) - 1)), 1, slots)
         self.tree = Memory(machine, jnp.full((2 * slots, 2), NEVER, jnp.int64))
         self.spare_slots = Memory(machine, jnp.arange(slots, dtype=jnp.int32))  # From index `count` on.
-        self.slot = Memory(machine, jnp.zeros(capacity, jnp.int32))
+        self.slot_and_window = Memory(machine, jnp.zeros((capacity, 2), jnp.int32))
         # Entry j: the blocks that all would hold before step j. Each `block_size` steps add one more per request.
         self.phase_blocks = Memory(machine, jnp.zeros((1, scheduler.block_size), jnp.int64))
 
@@ -48,19 +49,20 @@ class Decodes(Part):
     def context_max(self, step: Array) -> Array:
         return jnp.maximum(self.highest_offset + step, 0)
 
-    def add(self, request: Array, offset: Array, end: Array) -> None:
-        slot = self.spare_slots[self.count]
-        self.slot[request] = slot
+    def add(self, request: Array, step: Array, context: Array, final_context: Array) -> None:
+        slot, offset, end = self.spare_slots[self.count], context - step, step + final_context - context
+        window = jnp.minimum((context + final_context) >> 1, self.scheduler.sliding_window)
+        self.slot_and_window[request] = jnp.stack([slot, window])
         self._set_leaf(slot, jnp.stack([(end << REQUEST_BITS) | request, -offset]))
-        self._tally(offset, 1)
+        self._tally(offset, window, 1)
 
     def offset(self, request: Array) -> Array:
-        return -self.tree[self.leaves + self.slot[request]][1]
+        return -self.tree[self.leaves + self.slot_and_window[request][0]][1]
 
     def remove(self, request: Array) -> None:
-        slot, offset = self.slot[request], self.offset(request)
+        (slot, window), offset = self.slot_and_window[request], self.offset(request)
         self._set_leaf(slot, jnp.full(2, NEVER, jnp.int64))
-        self._tally(offset, -1)
+        self._tally(offset, window, -1)
         self.spare_slots[self.count] = slot
 
     def blocks_needed(self, step: Array, steps: Array | int) -> Array:
@@ -85,7 +87,8 @@ class Decodes(Part):
         phases = jnp.sum(phase_blocks - phase_blocks[0] <= spare - cycles * self.count)
         return cycles * self.scheduler.block_size + phases - 1 - step
 
-    def _tally(self, offset: Array, sign: int) -> None:
+    def _tally(self, offset: Array, window: Array, sign: int) -> None:
+        self.window_sum += sign * window
         self.count += sign
         self.offset_sum += sign * offset
         # Only differences are used, so the whole blocks in an offset, which may be negative, can be left out.

@@ -18,22 +18,29 @@ class KvCache(Part):
     def __init__(self, machine: Machine, scheduler: Scheduler, capacity: int, tree: PrefixTree | None) -> None:
         super().__init__(machine)
         self.scheduler = scheduler
-        self.free = self.usable = jnp.int64(scheduler.num_gpu_blocks) - 1
+        self.free = self.usable = scheduler.usable_blocks()
+        self.full_share = (scheduler.num_gpu_blocks - 1) / self.usable
         self.queue = self.shared = None
         if scheduler.enable_prefix_caching:
             # Extent r is the blocks that only request r can hit, which it does after a preemption.
-            self.queue = FreeQueue(machine, capacity if tree is None else 2 * capacity + len(tree.parent), self.usable)
+            extents = capacity if tree is None else 2 * capacity + len(tree.parent)
+            self.queue = FreeQueue(machine, extents, self.whole_blocks(self.usable))
             self.shared = None if tree is None else SharedPrefixes(machine, scheduler, self.queue, tree)
 
     @property
     def used(self) -> Array:
         return self.usable - self.free
 
+    def whole_blocks(self, blocks: Array) -> Array:
+        """From blocks of the full-attention layers, which the pool counts in, to blocks of all layers."""
+        return (blocks * self.full_share + 0.5).astype(jnp.int64)
+
     def look_up(self, request: Array, tokens: Array) -> Hit:
         none = jnp.int64(0)
         if self.queue is None:
             return Hit(none, none)
-        self.queue.shrink_to(self.free)
+        # A sliding layer's blocks are freed early but stay cached, so a cached token takes room in every layer.
+        self.queue.shrink_to(self.whole_blocks(self.free))
         hit = Hit(none, none) if self.shared is None else self.shared.look_up(request, tokens)
         return Hit(hit.blocks + self.queue.cached[request], hit.in_use)
 

@@ -5,14 +5,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxsim.kernel import Machine, Memory, Part, Register
+from jaxsim.kernel import Machine, Part, Register
 from jaxsim.serving.engine.clients import Clients
-from jaxsim.serving.engine.decodes import Decodes
-from jaxsim.serving.engine.kv_cache import KvCache
-from jaxsim.serving.engine.request_list import RequestList
-from jaxsim.serving.engine.schedule_log import Event, Recorder, ScheduleLog
+from jaxsim.serving.engine.planner import Planner
+from jaxsim.serving.engine.replica import Replica
+from jaxsim.serving.engine.schedule_log import Event, ScheduleLog
 from jaxsim.serving.engine.token_gaps import GapCounter, TokenGaps
-from jaxsim.serving.scheduler import MAX_NUM_SEQS, Scheduler
+from jaxsim.serving.scheduler import Scheduler
 from jaxsim.step import Batch, StepCost
 from jaxsim.workload import Workload
 
@@ -45,303 +44,147 @@ def run_engine(
     log_rows: int,
 ) -> Run:
     """Serve those of the first `count` requests that are marked `served`. They must be in order of arrival."""
-    clients = Clients(machine, workload, count, served)
-    engine = Engine(machine, cost, scheduler, workload, clients, Recorder(machine, len(workload), log_rows))
-    machine.loop(lambda: clients.has_more | ~engine.idle)(engine.turn)
-    return engine.result()
+    clients, replica = Clients(machine, workload, count, served), Replica(machine, scheduler, workload, log_rows)
+    engine = Engine(replica, cost, clients)
+    machine.loop(lambda: clients.has_more | ~replica.idle)(engine.turn)
+    return Run(
+        sent_s=clients.sent_s.array,
+        scheduled_s=replica.scheduled_s.array,
+        first_token_s=replica.first_token_s.array,
+        finish_s=replica.last_token_s.array,
+        cached_tokens=replica.cached_tokens.array,
+        preemptions=replica.preemptions.array,
+        load=replica.load.array,
+        peak_blocks=replica.kv.whole_blocks(engine.peak_blocks),
+        largest_batch=jnp.stack([engine.peak_tokens, engine.peak_sequences]),
+        gaps=engine.gaps.result(),
+        log_rows=replica.log.rows_needed,
+        log=replica.log.result(),
+    )
 
 
 class Engine(Part):
-    step = Register(0)  # The step being planned.
-    now_s = Register(0.0)  # When it will start.
-    planned_s = Register(0.0)  # When it is planned: with async scheduling, as the step before it starts.
-    prefills = Register(0)
-    finished = Register(0)  # Requests whose last token is planned, but whose result is not yet handled.
-    finished_holding = Register(0)  # Those of them that still hold a slot and blocks.
+    planned_s = Register(0.0)  # When the next step is planned: with async scheduling, as the step before it starts.
+    unanswered = Register(0)  # Requests whose last token is planned, but whose result is not yet handled.
     peak_blocks = Register(0)
     peak_tokens = Register(0)
     peak_sequences = Register(0)
-    # The plan so far.
-    chunks = Register(0)
-    prefill_tokens = Register(0)
-    chunk_s = Register(0.0)
-    preempted = Register(False)
-    head_blocked = Register(False)
 
-    def __init__(
-        self,
-        machine: Machine,
-        cost: StepCost,
-        scheduler: Scheduler,
-        workload: Workload,
-        clients: Clients,
-        log: Recorder,
-    ) -> None:
-        super().__init__(machine)
-        self.cost, self.scheduler, self.workload, self.clients, self.log = cost, scheduler, workload, clients, log
-        capacity = len(workload)
-        self.requests = RequestList(machine, capacity)
-        self.decodes = Decodes(machine, scheduler, capacity)
-        self.kv = KvCache(machine, scheduler, capacity, workload.prefixes)
-        self.gaps = GapCounter(machine)
-        self.now_s = self.planned_s = clients.next_arrival_s
-
-        def memory(dtype: type, *shape: int) -> Memory:
-            return Memory(machine, jnp.zeros(shape, dtype))
-
-        slots = min(capacity, MAX_NUM_SEQS)
-        self.prefill_list = memory(jnp.int32, slots, 3)  # Request, tokens and computed tokens, in running order.
-        self.finished_list = memory(jnp.int32, slots)
-        self.tokens = Memory(machine, jnp.asarray(workload.prompt_tokens))  # Prompt and generated, at admission.
-        self.first_token_s, self.last_token_s = memory(jnp.float64, capacity), memory(jnp.float64, capacity)
-        self.scheduled_s = memory(jnp.float64, capacity)
-        self.cached_tokens, self.preemptions = memory(jnp.int32, capacity), memory(jnp.int32, capacity)
-        self.load = memory(jnp.int32, 2 * capacity, 3)
-
-    @property
-    def idle(self) -> Array:
-        return self.requests.running + self.requests.waiting == 0
+    def __init__(self, replica: Replica, cost: StepCost, clients: Clients) -> None:
+        super().__init__(replica.machine)
+        self.replica, self.cost, self.clients, self.planner = replica, cost, clients, Planner(replica, cost)
+        self.is_async, self.decodes, self.kv = replica.scheduler.async_scheduling, replica.decodes, replica.kv
+        self.gaps = GapCounter(self.machine)
+        replica.now_s = clients.next_arrival_s
 
     def turn(self) -> None:
-        self.now_s = jnp.where(self.idle, jnp.maximum(self.now_s, self.clients.next_arrival_s), self.now_s)
-        self.planned_s = jnp.where(self.idle, self.now_s, self.planned_s)
-        self.clients.send(self.planned_s, self.receive)
-        self.plan()
-        self.execute()
-        self.start_decodes()
-        if self.scheduler.async_scheduling:
-            self.release_finished()  # Only now is the result of the step before handled.
+        replica = self.replica
+        replica.now_s = jnp.where(replica.idle, jnp.maximum(replica.now_s, self.clients.next_arrival_s), replica.now_s)
+        self.planned_s = jnp.where(replica.idle, replica.now_s, self.planned_s)
+        self.clients.send(self.planned_s, self._receive)
+        batch = self.planner.plan()
+        self._note_peaks(batch)
+        self._run(batch)
+        self._start_decodes(batch.chunks)
+        if self.is_async:
+            self._handle_results()  # Only now, those of the step before.
+        self._note_peaks(batch)
+        self._finish_decodes()
+        if not self.is_async:
+            self._handle_results()
+
+    def _receive(self, request: Array) -> None:
+        self.replica.requests.append(request)
+        self.replica.log.sent(request)
+
+    def _note_peaks(self, batch: Batch) -> None:
         self.peak_blocks = jnp.maximum(self.peak_blocks, self.kv.used)
-        self.finish_decodes()
-        if not self.scheduler.async_scheduling:
-            self.release_finished()
+        self.peak_tokens = jnp.maximum(self.peak_tokens, batch.decodes + batch.prefill_tokens)
+        self.peak_sequences = jnp.maximum(self.peak_sequences, batch.decodes + batch.chunks)
 
-    def result(self) -> Run:
-        return Run(
-            self.clients.sent_s.array,
-            self.scheduled_s.array,
-            self.first_token_s.array,
-            self.last_token_s.array,
-            self.cached_tokens.array,
-            self.preemptions.array,
-            self.load.array,
-            self.peak_blocks,
-            jnp.stack([self.peak_tokens, self.peak_sequences]),
-            self.gaps.result(),
-            self.log.rows_needed,
-            self.log.result(),
-        )
-
-    def receive(self, request: Array) -> None:
-        self.requests.append(request)
-        self.log.sent(request)
-
-    def plan(self) -> None:
-        self.chunks, self.prefill_tokens, self.chunk_s, self.preempted, self.head_blocked = 0, 0, 0.0, False, False
-        most_blocks = self.decodes.count + self.prefills * self.scheduler.blocks_for(self.budget())
-        self.machine.when(self.kv.free < most_blocks)(self.make_room)
-        self.kv.free -= self.decodes.blocks_needed(self.step, 1)
-
-        def can_admit() -> Array:
-            has_room = (self.requests.running < self.scheduler.max_num_seqs) & (self.budget() > 0)
-            return (self.requests.waiting > 0) & has_room & ~self.preempted & ~self.head_blocked
-
-        @self.machine.loop(lambda: (self.chunks < self.prefills) | can_admit())
-        def _() -> None:
-            self.machine.when(self.chunks == self.prefills)(self.try_to_admit)
-            self.machine.when(self.chunks < self.prefills)(self.plan_chunk)
-
-        self.peak_blocks = jnp.maximum(self.peak_blocks, self.kv.used)
-
-    def budget(self) -> Array:
-        """The tokens left in this step. Under FCFS no chunk can take a decode's, so the decodes count first."""
-        return self.scheduler.max_num_batched_tokens - self.decodes.count - self.prefill_tokens
-
-    def wanted(self, owed: Array) -> Array:
-        threshold = self.scheduler.long_prefill_token_threshold
-        return owed if threshold is None else jnp.minimum(owed, threshold)
-
-    def next_chunk(self, tokens: Array, computed: Array, budget: Array) -> tuple[Array, Array]:
-        """A prefill's tokens in this step, and the new blocks that they take."""
-        granted = jnp.minimum(self.wanted(tokens - computed), budget)
-        return granted, self.scheduler.blocks_for(computed + granted) - self.scheduler.blocks_for(computed)
-
-    def make_room(self) -> None:
-        """Preempt from the end of the running list until everyone left has blocks for this step."""
-
-        def short_of_blocks() -> Array:
-            def add_prefill(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-                index, budget, needed = carry
-                _, tokens, computed = self.prefill_list[index]
-                granted, blocks = self.next_chunk(tokens, computed, budget)
-                return index + 1, budget - granted, needed + blocks
-
-            start = jnp.int64(0), self.budget(), self.decodes.blocks_needed(self.step, 1)
-            return self.machine.repeat(lambda carry: carry[0] < self.prefills, add_prefill, start)[2] > self.kv.free
-
-        def preempt_if_short(_: Array) -> Array:
-            short = short_of_blocks()
-            self.machine.when(short)(self.preempt_last)
-            return short
-
-        self.machine.repeat(lambda short: short, preempt_if_short, jnp.array(True))
-
-    def preempt_last(self) -> None:
-        victim = self.requests.last_running()
-        self.preempted = True
-        self.preemptions[victim] += 1
-        last_prefill, _, prefilled = self.prefill_list[jnp.maximum(self.prefills - 1, 0)]
-        prefilling = (self.prefills > 0) & (last_prefill == victim)
-        finishing = (self.finished_holding > 0) & (
-            self.finished_list[jnp.maximum(self.finished_holding - 1, 0)] == victim
-        )
-        decoding = ~prefilling & ~finishing
-        computed = jnp.where(finishing, self.final_context(victim), prefilled)
-        computed = jnp.where(decoding, self.decodes.offset(victim) + self.step, computed)
-        self.kv.release(victim, self.tokens[victim], computed, comes_back=~finishing)
-        self.prefills -= prefilling
-        self.finished_holding -= finishing
-        self.machine.when(finishing)(lambda: self.requests.remove(victim))
-        self.machine.when(~finishing)(lambda: self.requests.requeue(victim))
-
-        @self.machine.when(decoding)
-        def _stop_decoding() -> None:
-            self.decodes.remove(victim)
-            self.tokens[victim], self.last_token_s[victim] = computed + 1, self.now_s
-
-    def try_to_admit(self) -> None:
-        request = self.requests.head
-        tokens = self.tokens[request]
-        hit = self.kv.look_up(request, tokens)
-        cached = hit.blocks * self.scheduler.block_size
-        fits_step = self.scheduler.enable_chunked_prefill | (self.wanted(tokens - cached) <= self.budget())
-        self.head_blocked = ~fits_step | (self.scheduler.blocks_for(tokens) - hit.in_use > self.kv.free)
-
-        @self.machine.when(~self.head_blocked)
-        def _() -> None:
-            self.kv.claim(request, tokens, hit)
-            self.requests.admit_head()
-            self.prefill_list[self.prefills] = jnp.stack([request, tokens, cached])
-            self.prefills += 1
-
-            @self.machine.when(self.preemptions[request] == 0)
-            def _() -> None:
-                self.scheduled_s[request], self.cached_tokens[request] = self.now_s, cached
-                self.log.admitted(request, opens_step=self.chunks == 0)
-
-    def plan_chunk(self) -> None:
-        request, tokens, computed = self.prefill_list[self.chunks]
-        granted, blocks = self.next_chunk(tokens, computed, self.budget())
-        self.prefill_list[self.chunks] = jnp.stack([request, tokens, computed + granted])
-        self.kv.free -= blocks
-        self.kv.prefilled(request, tokens, computed + granted == tokens)
-        self.chunks += 1
-        self.prefill_tokens += granted
-        self.chunk_s += self.cost.chunk_s(granted, computed)
-        self.log.chunk(granted, computed)
-
-    def execute(self) -> None:
-        decodes, tokens = self.decodes.count, self.decodes.count + self.prefill_tokens
-        batch = Batch(
-            decodes,
-            self.decodes.context_sum(self.step),
-            self.decodes.context_max(self.step),
-            self.chunks,
-            self.prefill_tokens,
-            self.chunk_s,
-            self.scheduler.padded_tokens(tokens),
-        )
-        first_s = self.cost.step_s(batch)
-        growth_s = self.cost.step_s(after_steps(batch, 1)) - first_s
-        steps = self.steps_unchanged(first_s, growth_s)
+    def _run(self, batch: Batch) -> None:
+        """Each step of a run of decodes is longer than the last by the same amount, so the run has a closed form."""
+        replica, first_s = self.replica, self.cost.step_s(batch)
+        growth_s = self.cost.step_s(_after_steps(batch, 1)) - first_s
+        steps = self._steps_unchanged(batch, first_s, growth_s)
         last_s = first_s + growth_s * (steps - 1)
-        start_s, self.now_s = self.now_s, self.now_s + steps * (first_s + last_s) / 2
-        last_start_s = jnp.where(steps == 1, start_s, self.now_s - last_s)
-        self.planned_s = last_start_s if self.scheduler.async_scheduling else self.now_s
-        self.kv.free -= self.decodes.blocks_needed(self.step + 1, steps - 1)
-        self.step += steps
-        self.gaps.add(decodes, first_s, growth_s, steps)
-        self.peak_tokens = jnp.maximum(self.peak_tokens, tokens)
-        self.peak_sequences = jnp.maximum(self.peak_sequences, decodes + self.chunks)
-        blocked = self.head_blocked | self.preempted | (self.requests.running >= self.scheduler.max_num_seqs)
-        self.log.turn(
-            after_steps(batch, steps >> 1), steps, (first_s + last_s) / 2, blocked & (self.requests.waiting > 0)
-        )
+        mean_s = (first_s + last_s) / 2
+        start_s, replica.now_s = replica.now_s, replica.now_s + steps * mean_s
+        self.planned_s = jnp.where(steps == 1, start_s, replica.now_s - last_s) if self.is_async else replica.now_s
+        self.kv.free -= self.decodes.blocks_needed(replica.step + 1, steps - 1)
+        replica.step += steps
+        self.gaps.add(batch.decodes, first_s, growth_s, steps)
+        replica.log.turn(_after_steps(batch, steps >> 1), steps, mean_s, self.planner.blocked)
 
-    def steps_unchanged(self, first_s: Array, growth_s: Array) -> Array:
+    def _steps_unchanged(self, batch: Batch, first_s: Array, growth_s: Array) -> Array:
         """For how many steps the plan holds: until a finish, an arrival that could be admitted, or a shortage."""
-        waiting = self.requests.waiting > 0
+        replica = self.replica
+        waiting = replica.requests.waiting > 0
         # A slot that nobody waits for can as well be released after the run.
-        awaited = (self.finished > 0) & (waiting | self.clients.closed_loop)
-        only_decodes = (self.chunks == 0) & (self.decodes.count > 0) & ~self.preempted & ~awaited
-        wait_s = jnp.maximum(self.clients.next_arrival_s - self.now_s, 0.0)
+        awaited = (self.unanswered > 0) & (waiting | self.clients.closed_loop)
+        only_decodes = (batch.chunks == 0) & (batch.decodes > 0) & ~self.planner.preempted & ~awaited
+        wait_s = jnp.maximum(self.clients.next_arrival_s - replica.now_s, 0.0)
         linear_s = first_s - growth_s / 2
         to_arrival = 2 * wait_s / (linear_s + jnp.sqrt(linear_s**2 + 2 * growth_s * wait_s))
         # Rounding must err on the short side, which only costs a turn.
-        to_arrival = jnp.ceil(to_arrival - 1e-6) + self.scheduler.async_scheduling
-        steps = self.decodes.next_end - self.step
+        to_arrival = jnp.ceil(to_arrival - 1e-6) + self.is_async
+        steps = self.decodes.next_end - replica.step
         steps = jnp.where(self.clients.can_send & ~waiting & (to_arrival < steps), to_arrival.astype(jnp.int64), steps)
-        steps = jnp.minimum(steps, 1 + self.decodes.steps_within(self.step + 1, self.kv.free))
+        steps = jnp.minimum(steps, 1 + self.decodes.steps_within(replica.step + 1, self.kv.free))
         return jnp.where(only_decodes, jnp.maximum(steps, 1), 1)
 
-    def start_decodes(self) -> None:
+    def _start_decodes(self, chunks: Array) -> None:
         """Requests whose prefill ended in this step have a token, and decode from the next."""
-        self.prefills = 0
+        replica = self.replica
+        replica.prefills = 0
 
-        @self.machine.count(self.chunks)
+        @self.machine.count(chunks)
         def _(index: Array) -> None:
-            entry = self.prefill_list[index]
+            entry = replica.prefill_list[index]
             request, tokens, computed = entry
-            self.prefill_list[self.prefills] = entry
-            self.prefills += computed < tokens
+            replica.prefill_list[replica.prefills] = entry
+            replica.prefills += computed < tokens
 
             @self.machine.when(computed == tokens)
             def _() -> None:
-                self.decodes.add(request, tokens - self.step, self.step + self.final_context(request) - tokens)
-                resumed = tokens > self.machine.read(self.workload.prompt_tokens, request)
-                self.machine.when(resumed)(lambda: self.gaps.add(1, self.now_s - self.last_token_s[request]))
+                self.decodes.add(request, replica.step, tokens, replica.final_context(request))
+                resumed = tokens > replica.prompt_tokens(request)
+                self.machine.when(resumed)(lambda: self.gaps.add(1, replica.now_s - replica.last_token_s[request]))
 
                 @self.machine.when(~resumed)
                 def _() -> None:
-                    self.first_token_s[request] = self.now_s
-                    self.load[2 * request] = self.current_load()
-                    self.log.event(Event.FIRST_TOKEN, request)
+                    replica.first_token_s[request] = replica.now_s
+                    replica.sample_load(2 * request)
+                    replica.log.event(Event.FIRST_TOKEN, request)
 
-    def finish_decodes(self) -> None:
-        @self.machine.loop(lambda: self.decodes.next_end == self.step)
+    def _finish_decodes(self) -> None:
+        replica = self.replica
+
+        @self.machine.loop(lambda: self.decodes.next_end == replica.step)
         def _() -> None:
             request = self.decodes.next_to_end
             self.decodes.remove(request)
-            self.last_token_s[request] = self.now_s
-            self.load[2 * request + 1] = self.current_load()
-            self.finished_list[self.finished] = request
-            self.finished = self.finished_holding = self.finished + 1
-            self.log.event(Event.FINISHED, request)
+            replica.last_token_s[request] = replica.now_s
+            replica.sample_load(2 * request + 1)
+            replica.finished_list[replica.finished] = request
+            replica.finished = self.unanswered = replica.finished + 1
+            replica.log.event(Event.FINISHED, request)
 
-    def release_finished(self) -> None:
-        @self.machine.count(self.finished_holding)
+    def _handle_results(self) -> None:
+        replica = self.replica
+
+        @self.machine.count(replica.finished)
         def _(index: Array) -> None:
-            request = self.finished_list[index]
-            self.kv.release(request, self.tokens[request], self.final_context(request))
-            self.requests.remove(request)
+            request = replica.finished_list[index]
+            replica.release(request)
+            replica.requests.remove(request)
 
-        self.clients.answered(self.finished)
-        self.log.last_answered = self.finished_list[jnp.maximum(self.finished - 1, 0)]
-        self.finished = self.finished_holding = 0
-
-    def final_context(self, request: Array) -> Array:
-        """The last token is never fed back, so it has no KV."""
-        return (
-            self.machine.read(self.workload.prompt_tokens, request)
-            + self.machine.read(self.workload.output_tokens, request)
-            - 1
-        )
-
-    def current_load(self) -> Array:
-        return jnp.stack([self.requests.running, self.requests.waiting, self.kv.used])
+        self.clients.answered(self.unanswered)
+        replica.log.last_answered = replica.finished_list[jnp.maximum(self.unanswered - 1, 0)]
+        replica.finished = self.unanswered = 0
 
 
-def after_steps(batch: Batch, steps: Array | int) -> Batch:
+def _after_steps(batch: Batch, steps: Array | int) -> Batch:
     """The same requests, `steps` tokens further on."""
     return batch._replace(
         context_sum=batch.context_sum + steps * batch.decodes,

@@ -25,6 +25,7 @@ class Turn(NamedTuple):
     decodes: Int[Array, "*turns"]
     context_mean: Int[Array, "*turns"]
     context_max: Int[Array, "*turns"]
+    window_mean: Int[Array, "*turns"]
     chunks: Int[Array, "*turns"]
     prefill_tokens: Int[Array, "*turns"]
     blocked: Int[Array, "*turns"]  # Whether a request was waiting for a slot or for blocks.
@@ -36,7 +37,7 @@ class ScheduleLog(NamedTuple):
 
     busy_s: Float[Array, ""]
     turn_count: Int[Array, ""]
-    turns: Int[Array, "rows 8"]  # A `Turn`.
+    turns: Int[Array, "rows 9"]  # A `Turn`.
     turn_times_s: Float[Array, "rows 2"]  # The mean step, and `Batch.chunk_s`.
     chunk_count: Int[Array, ""]
     chunks: Int[Array, "rows 3"]  # Turn, tokens and cached tokens.
@@ -78,9 +79,13 @@ class Recorder(Part):
         return jnp.maximum(self.turn_count, self.chunk_count)
 
     def turn(self, middle: Batch, steps: Array, mean_step_s: Array, blocked: Array) -> None:
-        decodes, context_sum, context_max, chunks, prefill_tokens, chunk_s, _ = middle
-        context_mean = (context_sum + decodes // 2) // jnp.maximum(decodes, 1)
-        turn = Turn(steps, decodes, context_mean, context_max, chunks, prefill_tokens, blocked, self.event_count)
+        decodes, context_sum, context_max, chunks, prefill_tokens, chunk_s, _, window_sum = middle
+        context_mean, window_mean = jnp.round(jnp.array([context_sum, window_sum]) / jnp.maximum(decodes, 1)).astype(
+            int
+        )
+        turn = Turn(
+            steps, decodes, context_mean, context_max, window_mean, chunks, prefill_tokens, blocked, self.event_count
+        )
         self._write("turns", self.turn_count, jnp.stack(turn))
         self._write("turn_times_s", self.turn_count, jnp.stack([mean_step_s, chunk_s]))
         self.turn_count += 1

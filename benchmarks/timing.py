@@ -1,0 +1,17 @@
+"""Timers that the benchmarks share."""
+
+import time
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+
+def cpu_s(function: Callable, *arguments, repeats: int = 9) -> float:
+    """The median CPU time of all threads, after a first call that compiles."""
+    samples_s = []
+    for _ in range(repeats + 1):
+        start_s = time.process_time()
+        jax.block_until_ready(function(*arguments))
+        samples_s.append(time.process_time() - start_s)
+    return float(np.median(samples_s[1:]))
