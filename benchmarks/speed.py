@@ -71,7 +71,8 @@ def main() -> None:
         cold_s, cached_s = command_s(flags)
         print(
             f"| {label} | {rate:,.0f} | {peer.requests_per_cpu_s:,.0f} | {rate / peer.requests_per_cpu_s:.0f} "
-            f"| {cold_s:.1f}, {cached_s:.1f}, {peer.wall_s:.1f} | {summary['mean_tpot_ms']:.1f}, {peer.mean_tpot_ms:.1f} |",
+            f"| {cold_s:.1f}, {cached_s:.1f}, {peer.wall_s:.1f} "
+            f"| {summary['mean_tpot_ms']:.1f}, {peer.mean_tpot_ms:.1f} |",
             flush=True,
         )
 

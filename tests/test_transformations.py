@@ -71,7 +71,7 @@ def test_other_settings_and_lengths_do_not_recompile_the_engine(deployment, capl
         jaxsim.simulate(other, WORKLOAD.head(333).at_rate(2).closed_loop(5))
     compiled = re.findall(r"Compiling jit\((\w+)\)", caplog.text)
     assert "_result" in compiled  # Which only cuts the padding off.
-    assert "_outcome" not in compiled
+    assert not [name for name in compiled if "outcome" in name]
 
 
 def test_forward_and_reverse_modes_agree_also_under_vmap(deployment, batching):

@@ -51,7 +51,7 @@ def _sweep(
         index, state = carry
         event = machine.read(order, count - 1 - index if reverse else index)
         owner = jax.lax.div(event, jnp.int64(kinds))
-        apply = partial(update, machine.read(coefficients, event))
+        apply = partial(update, machine.read(coefficients, event).astype(float))
         arguments = state, notes[owner], machine.read(inputs, event)
         state, notes[owner], outputs[event] = (
             jax.linear_transpose(apply, *arguments)(arguments) if reverse else apply(*arguments)

@@ -29,19 +29,20 @@ def as_one_function(loop: Callable[[State], State], state: State) -> State:
     @jax.jit
     def function(constants: list[Array], leaves: list[Array]) -> list[Array]:
         # XLA aborts if such a function never uses one of its parameters, so all go through a call here.
-        constants, leaves = _opaque((constants, leaves))
+        constants, leaves = opaque((constants, leaves))
         return jax.core.eval_jaxpr(traced.jaxpr, constants, *leaves)
 
     # Hiding the arguments stops XLA from folding a constant in, which would leave its parameter unused. Adding a hidden
     # zero also gives each part of the state a buffer of its own: XLA gives up on a function with a large copy inside.
     leaves = jax.tree.leaves(state)
-    constants, zeros = _opaque((traced.consts, jnp.zeros(len(leaves), jnp.int8)))
+    constants, zeros = opaque((traced.consts, jnp.zeros(len(leaves), jnp.int8)))
     leaves = [leaf + zero.astype(leaf.dtype) for leaf, zero in zip(leaves, jnp.unstack(zeros), strict=True)]
     outputs = set_xla_metadata(function(constants, leaves), xla_cpu_small_call="true", inlineable="false")
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
-def _opaque(values: Any) -> Any:
+def opaque(values: State) -> State:
+    """The same values, hidden from the compiler's constant folding."""
     return _not_inlined(jax.jit(lax.optimization_barrier)(values))
 
 

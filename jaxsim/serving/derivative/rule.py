@@ -8,18 +8,16 @@ import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 from jaxtyping import Array
 
+from jaxsim.kernel import opaque
 from jaxsim.serving.buckets import bucket
 from jaxsim.serving.derivative.load import load_change, missed_by_requests, slopes_in_rate
 from jaxsim.serving.derivative.replay import Replay
 from jaxsim.serving.derivative.steps import BLOCK_ROWS, gap_changes, step_changes_s
 from jaxsim.serving.engine import Run
 from jaxsim.serving.experiment import Experiment, times_of
-from jaxsim.serving.scheduler import Scheduler
 from jaxsim.serving.statistics import Summary, Times, gap_spread
-from jaxsim.workload import Workload
 
 _OVERFLOW = (
     "The run is too long for the log that its derivative needs. Simulate it once without differentiating, "
@@ -33,22 +31,6 @@ class Outcome(NamedTuple):
     counts: dict[str, Any]  # Whole numbers, which have no derivative.
 
 
-def log_rows_for(scheduler: Scheduler, workload: Workload) -> int:
-    """A generous guess. Preemption has no tight bound, but grows with the share of the KV that is generated."""
-    limits = scheduler.max_num_batched_tokens, scheduler.long_prefill_token_threshold
-    chunk_tokens = min(
-        (int(limit) for limit in limits if limit is not None and not isinstance(limit, Tracer)), default=512
-    )
-    if isinstance(workload.prompt_tokens, Tracer) or isinstance(workload.output_tokens, Tracer):
-        rows_per_request = 32.0
-    else:
-        prompt, output = (
-            float(np.asarray(tokens).mean()) for tokens in (workload.prompt_tokens, workload.output_tokens)
-        )
-        rows_per_request = 3.5 + 1.5 * prompt / chunk_tokens + 24 * output / max(prompt + output, 1)
-    return int(rows_per_request * len(workload)) + 4 * BLOCK_ROWS
-
-
 def outcome(experiment: Experiment, log_rows: int, may_overflow: bool) -> Outcome:
     """`log_rows` matters only when differentiating. The check for overflow is a callback, which JAX cannot cache."""
     return _compiled_outcome(experiment, bucket(max(log_rows, 8 * BLOCK_ROWS)), may_overflow)
@@ -56,6 +38,8 @@ def outcome(experiment: Experiment, log_rows: int, may_overflow: bool) -> Outcom
 
 @partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def _outcome(experiment: Experiment, log_rows: int, may_overflow: bool) -> Outcome:
+    # Under a user's `jit` the trace is often a constant, and XLA would take seconds to sum it while compiling.
+    experiment = opaque(experiment)
     return _outcome_of(experiment, experiment.run())
 
 
@@ -63,7 +47,7 @@ def _outcome(experiment: Experiment, log_rows: int, may_overflow: bool) -> Outco
 def _outcome_jvp(
     log_rows: int, may_overflow: bool, primals: tuple[Experiment], tangents: tuple[Experiment]
 ) -> tuple[Outcome, Outcome]:
-    experiment = eqxi.nondifferentiable(primals[0], msg="jaxsim.simulate has first derivatives only.")
+    experiment = opaque(eqxi.nondifferentiable(primals[0], msg="jaxsim.simulate has first derivatives only."))
     (change,) = tangents
     run = experiment.run(log_rows)
     log, times, itl, result = run.log, times_of(run), gap_spread(run.gaps), _outcome_of(experiment, run)
