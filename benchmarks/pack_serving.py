@@ -15,10 +15,11 @@ import pandas as pd
 
 import jaxsim
 from jaxsim.costs import DerivedTerms, KernelCosts
+from jaxsim.costs.median_pack import median_pack
 from jaxsim.costs.pack import PACK_FAMILIES, nearest_pack
 from jaxsim.fit.derived import fit_derived_terms, profile_ratios
 from jaxsim.specs import load_gpu, load_model
-from jaxsim.step import CostScale, Shard, hardware_of, step_cost, uniform_batch
+from jaxsim.step import CostScale, Hardware, Shard, hardware_of, step_cost, uniform_batch
 from jaxsim.step.hardware import spec_sheet
 
 TRAINING_PROFILE = "rtx4090-llama-3.1-8b"
@@ -56,7 +57,7 @@ def serving_errors(data: Path, gpu: str, terms: DerivedTerms | None) -> dict[str
     deployment = dataclasses.replace(deployment, hardware=hardware_of(load_gpu(gpu), terms=terms))
     summary = jaxsim.simulate(deployment, jaxsim.read_trace(run / "trace.jsonl")).summary
 
-    real = pd.read_json(run / "requests.jsonl", lines=True, convert_dates=False, precise_float=True)
+    real = pd.DataFrame(map(json.loads, (run / "requests.jsonl").read_text().splitlines()))
     sent_s = real.arrival_time + (real.queued_ts - real.arrival_time).min()
     measured_s = {
         "ttft": real.first_token_ts - sent_s,
@@ -66,26 +67,21 @@ def serving_errors(data: Path, gpu: str, terms: DerivedTerms | None) -> dict[str
     return {name: float(summary[f"mean_{name}_ms"] / (10 * each_s.mean()) - 100) for name, each_s in measured_s.items()}
 
 
-def spec_sheet_errors(gpu_name: str, models: dict[str, int] = MODELS) -> pd.DataFrame:
-    """Step times from the spec sheet and another family's pack against those from the GPU's own, in percent."""
+def spec_sheet_errors(gpu_name: str, choose=median_pack) -> pd.DataFrame:
+    """Step times from the spec sheet and other families' packs against those from the GPU's own: absolute, in %."""
     gpu = load_gpu(gpu_name)
-    other = nearest_pack(spec_sheet(gpu, gpu.name), excluding=[PACK_FAMILIES[gpu_name]])
-    steps = pd.DataFrame([(kind, *step) for kind, each in STEPS.items() for step in each]).set_index(0)
-    errors = []
-    for name, degree in models.items():
+    others = choose(spec_sheet(gpu, gpu.name), excluding=[PACK_FAMILIES[gpu_name]])
+    kinds, steps = zip(*((kind, step) for kind, each in STEPS.items() for step in each), strict=True)
+
+    def steps_s(name: str, hardware: Hardware) -> np.ndarray:
         model = load_model(name)
-        scaled_s, own_s = (
-            _steps_s(
-                step_cost(Shard(model, degree, KernelCosts(), hardware), CostScale()),
-                model.sliding_window,
-                steps.to_numpy(),
-            )
-            for hardware in (hardware_of(gpu, other), hardware_of(gpu))
-        )
-        errors.append(
-            pd.DataFrame({"model": name, "kind": steps.index, "error": 100 * np.asarray(scaled_s / own_s - 1)})
-        )
-    return pd.concat(errors).assign(gpu=gpu_name, source=other.spec.name)
+        inputs = jax.device_get((Shard(model, MODELS[name], KernelCosts(), hardware), CostScale()))
+        with jax.disable_jit():  # NumPy is quicker than a compilation for each model and GPU.
+            cost = step_cost(*inputs)
+        return np.asarray(_steps_s(cost, model.sliding_window, np.array(steps)))
+
+    errors = {name: steps_s(name, hardware_of(gpu, others)) / steps_s(name, hardware_of(gpu)) - 1 for name in MODELS}
+    return 100 * pd.DataFrame(errors, index=list(kinds)).abs()
 
 
 @jax.jit
@@ -123,19 +119,32 @@ def main() -> None:
         ),
     )
 
-    errors = pd.concat(map(spec_sheet_errors, PACK_FAMILIES)).assign(error=lambda rows: rows.error.abs())
-    groups = [*errors.groupby(["gpu", "source"], sort=False), (("all", ""), errors)]
+    tables = []
+    for choose in (median_pack, nearest_pack):
+        by_gpu = {gpu: spec_sheet_errors(gpu, choose) for gpu in PACK_FAMILIES}
+        tables.append(by_gpu | {"all": pd.concat(by_gpu.values())})
+    median, nearest = tables
     print_table(
-        ["GPU", "Scaled from", "Median", "p90", *STEPS],
+        ["GPU", "Median", "p90", *STEPS, "Median, by the nearest pack alone"],
         (
             [
-                *map(str, names),
-                *(f"{error:.1f}" for error in rows.error.quantile([0.5, 0.9])),
-                *(f"{rows.error[rows.kind == kind].median():.1f}" for kind in STEPS),
+                gpu,
+                *_rounded(
+                    [
+                        *np.percentile(rows, [50, 90]),
+                        *(np.median(rows.loc[kind]) for kind in STEPS),
+                        np.median(nearest[gpu]),
+                    ]
+                ),
             ]
-            for names, rows in groups
+            for gpu, rows in median.items()
         ),
     )
+    print_table(["Model", *MODELS], [["Median", *_rounded(median["all"].median())]])
+
+
+def _rounded(errors: Iterable[float]) -> list[str]:
+    return [f"{error:.1f}" for error in errors]
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ class Gpu:
     nic_bandwidth_bytes_per_s: float = 50e9
     power_w: float = 0.0
     l2_cache_bytes: int = 2**26
-    pack: str = ""  # The built-in pack whose kernels it runs, scaled to this sheet. By default, the nearest.
+    pack: str = ""  # The built-in pack whose kernels it runs, scaled to this sheet. By default, the median of all.
 
     def __post_init__(self) -> None:
         positive = ("memory_bytes", "link_bandwidth_bytes_per_s", "hb_domain_size", "nic_bandwidth_bytes_per_s")

@@ -4,7 +4,8 @@ import equinox as eqx
 from jaxtyping import Array, Float
 
 from jaxsim.costs import DerivedTerms, builtin_terms
-from jaxsim.costs.pack import GpuPack, SpecSheet, load_pack, nearest_pack
+from jaxsim.costs.median_pack import median_pack
+from jaxsim.costs.pack import PACK_FAMILIES, GpuPack, SpecSheet, load_pack
 from jaxsim.specs import Gpu
 from jaxsim.topology.link import Link, as_float
 
@@ -47,12 +48,13 @@ class Hardware(eqx.Module):
 
 
 def hardware_of(gpu: Gpu, pack: GpuPack | None = None, terms: DerivedTerms | None = None) -> Hardware:
-    """By default, with the built-in pack that `gpu` names or is nearest to, and the built-in derived terms."""
+    """By default, with the built-in pack that `gpu` names or else the median of all, and the built-in terms."""
+    name = gpu.pack or (gpu.name if gpu.name in PACK_FAMILIES else "")
     if gpu.has_spec_sheet:
         sheet = spec_sheet(gpu, gpu.name)
-        pack = pack or (load_pack(gpu.pack) if gpu.pack else nearest_pack(sheet))
+        pack = pack or (load_pack(name) if name else median_pack(sheet))
     else:
-        pack = pack or load_pack(gpu.pack or _PCIE_PACK)
+        pack = pack or load_pack(name or _PCIE_PACK)
         sheet = pack.spec
     return Hardware(
         gpu,

@@ -1,6 +1,7 @@
 """Sentences on what in a step's cost was borrowed, scaled or extrapolated."""
 
 from jaxsim.costs import outside_measured_range
+from jaxsim.costs.median_pack import MedianPack
 from jaxsim.costs.pack.shape import Shape
 from jaxsim.step.hardware import spec_sheet
 from jaxsim.step.operators import ALL_GATHER, ALL_REDUCE
@@ -12,13 +13,15 @@ def cost_notes(shard: Shard, context: int = 1, step_tokens: int = 1, sequences: 
     notes = outside_measured_range(shard.kernels, context, step_tokens, sequences)
     pack, gpus = shard.hardware.source, shard.tensor_parallel_size
     if shard.unmeasured:
-        # What a whole GPU borrows is said once, and not again for each operator.
-        scaled = pack.scaled_to(spec_sheet(shard.hardware.gpu, pack.spec.name)) if _is_scaled(shard) else pack
         notes += _sources(shard)
+        # Under the name of the GPU that was measured, so that `_sources` is not repeated for each operator.
+        pack = pack.scaled_to(spec_sheet(shard.hardware.gpu, pack.spec.name)) if _is_scaled(shard) else pack
         for shape, sizes in _pack_shapes(shard, context, step_tokens, sequences):
-            notes += scaled.notes(shape, **sizes)
+            notes += pack.notes(shape, **sizes)
+    else:
+        pack = shard.hardware.pack
     for kind in (ALL_REDUCE, ALL_GATHER):
-        notes += shard.hardware.pack.collective_notes(kind, gpus)
+        notes += pack.collective_notes(kind, gpus)
     return list(dict.fromkeys(notes))
 
 
@@ -32,8 +35,13 @@ def _sources(shard: Shard) -> list[str]:
     kernels, gpu, source = shard.kernels, shard.hardware.gpu.name, shard.hardware.source.spec.name
     notes = []
     if any(kernels.families.values()):
-        notes.append(f"The profile lacks {', '.join(shard.unmeasured)}; those come from the {source} pack.")
-    if _is_scaled(shard):
+        notes.append(f"The profile lacks {', '.join(shard.unmeasured)}; those come from the pack.")
+    if isinstance(shard.hardware.source, MedianPack):
+        notes.append(
+            f"Nothing was measured on {gpu}: each operator takes the median of the built-in packs, scaled to its spec "
+            'sheet. If it runs the kernels of one of them, name that in the sheet, as in pack = "h100".'
+        )
+    elif _is_scaled(shard):
         notes.append(f"The pack is scaled from {source} to the spec sheet of {gpu}, on which it was not measured.")
     derived = ["norms, RoPE and activations"] if kernels.layer is None else []
     derived += ["the sampler"] if kernels.head is None else []

@@ -67,5 +67,4 @@ def _moving_s(hardware: Hardware, moved_bytes: Sizes) -> Seconds:
 
 
 def _collective_s(shard: Shard, kind: str, elements: Sizes) -> Seconds:
-    hardware, gpus = shard.hardware, shard.tensor_parallel_size
-    return hardware.link.collective_s(hardware.source.collective(kind, gpus), elements * BYTES_PER_ELEMENT, gpus)
+    return shard.hardware.pack.collective_s(kind, elements * BYTES_PER_ELEMENT, shard.tensor_parallel_size)
