@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from jaxsim.costs import Provenance, expected_active_experts
@@ -41,7 +42,7 @@ def is_frontier(columns: Sequence[str]) -> bool:
 def open_frontier(path: Path, provenance: Provenance) -> Table:
     """The file, with each operator's median in seconds under the operator's name."""
     table = Table(path, read_csv(path), provenance)
-    medians = {column: named[1] for column in table.rows if (named := _MEDIAN.fullmatch(str(column)))}
+    medians = {str(column): named[1] for column in table.rows if (named := _MEDIAN.fullmatch(str(column)))}
     table.parse(numbers=list(medians))
     settings = table.rows.loc[:, ~table.rows.columns.str.startswith("time_stats.")]
     table.rows = settings.assign(**{name: table.rows[column] * S_PER_MS for column, name in medians.items()})
@@ -60,7 +61,7 @@ def read_collective(table: Table) -> Table:
     table.require("collective", table.rows.collective.isin(table.rows.columns), "the operator that the file timed")
     table.require("devices_per_node", table.rows.devices_per_node > 0, "at least 1")
     rows = table.rows
-    time_s = [rows.at[line, kind] for line, kind in rows.collective.items()]
+    time_s = np.array([rows.at[line, kind] for line, kind in rows.collective.items()])
     table.rows = rows.assign(
         kind=rows.collective,
         gpus=rows.num_workers,
@@ -132,7 +133,7 @@ def _read_linear(table: Table, peak: Peak) -> list[Reading]:
     layer_s = rows[[*sharded, *norms]].sum(axis=1) + (2 * rows["add"] if "add" in repeated else 0)
     readings = [Reading("layer", rows.assign(time_s=layer_s))]
     if "emb" in repeated:  # The final norm is like any other.
-        readings.append(Reading("embedding", rows.assign(time_s=rows.emb + rows.input_layernorm)))
+        readings.append(Reading("embedding", rows.assign(time_s=rows.emb + rows.input_layernorm, file=None)))
     return readings
 
 

@@ -71,7 +71,7 @@ def _judge(rows: pd.DataFrame | None, form: PrefillForm, singly: bool) -> Degree
     if rows is None:
         return DegreeGate(contexts=0)
     prefill, contexts = fit_prefill(rows, form), rows.cached.nunique()
-    grid = summarise(prefill(*columns(rows, "tokens", "cached")) / rows.time_s - 1)
+    grid = summarise(np.asarray(prefill(*columns(rows, "tokens", "cached"))) / rows.time_s - 1)
     gate = DegreeGate(contexts, grid.mean_percent, *shape_checks(prefill, rows))
     if not has_enough_contexts(rows):
         return gate

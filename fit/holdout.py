@@ -16,7 +16,7 @@ _FOLDS_OF_MANY = 8
 
 
 def affordable_folds(sizes: pd.Series) -> int:
-    """One for each size, or if there are too many, a few. Leaving out several sizes at once is no easier."""
+    """One for each size, or if there are too many, a few with several sizes each."""
     return sizes.nunique() if sizes.nunique() <= _MOST_SINGLY else _FOLDS_OF_MANY
 
 

@@ -67,7 +67,7 @@ def fit_kernels(rows: Measurements, form: PrefillForm, measured: MeasuredRange) 
 
 def measured_range(rows: Measurements) -> MeasuredRange:
     decodes = _with_decodes(rows)
-    tables = {**rows, "decodes": decodes}
+    tables = {str(family): each for family, each in rows.items()} | {"decodes": decodes}
     if "prefill" in rows and spans_contexts(rows["prefill"]):
         tables["continued"] = rows["prefill"]
 

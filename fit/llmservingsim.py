@@ -100,7 +100,7 @@ def _read_file(path: Path, peak: Peak, provenance: Provenance, use_skew: bool) -
             operators_s = _operators_s(table, "tokens", needed, peak)
             return [
                 Reading("layer", _total(table, operators_s.drop(columns=_ONCE_A_STEP), {"layernorm": 2})),
-                Reading("embedding", _total(table, operators_s[_ONCE_A_STEP], {})),
+                Reading("embedding", _total(table, operators_s[_ONCE_A_STEP], {}).assign(file=None)),
             ]
         case "per_sequence.csv":
             table = _open(path, peak, provenance, labels=["layer"], sizes=["sequences"])
@@ -150,7 +150,7 @@ def _operators_s(table: Table, size: str, needed: list[str], peak: Peak) -> pd.D
 
 def _total(table: Table, operators_s: pd.DataFrame, repeats: Mapping[str, int]) -> pd.DataFrame:
     time_s = operators_s.to_numpy() @ [repeats.get(name, 1) for name in operators_s.columns]
-    common = table.rows.iloc[0][["degree", "with_launch", "file"]]
+    common = {name: table.rows[name].iloc[0] for name in ("degree", "with_launch", "file")}
     return pd.DataFrame({"size": operators_s.index, "time_s": time_s, **common})
 
 

@@ -12,6 +12,7 @@ from jaxsim.specs import Gpu, ModelShape
 Family = Literal["layer", "embedding", "head", "prefill", "chunks", "decode", "mixed", "moe"]
 
 # Rows also have `time_s`, `with_launch` (whether that includes the wait for the CPU's launch) and `file`.
+# The embedding's have no file: they repeat the layer's, and must not be counted twice if they are left out.
 SIZES: dict[Family, tuple[str, ...]] = {
     "layer": ("size",),  # Tokens.
     "embedding": ("size",),  # Tokens.

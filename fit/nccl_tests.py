@@ -85,7 +85,7 @@ def _rows(run: _Run, path: Path) -> pd.DataFrame:
 
 
 def _infer_collective(rows: pd.DataFrame, run: _Run, path: Path) -> str:
-    """Older logs do not name it. Bus bandwidth over algorithm bandwidth narrows it down, and the file's name decides."""
+    """Older logs do not name it. The ratio of busbw to algbw narrows it down, and the file's name decides."""
     share = (len(run.hosts) - 1) / len(run.hosts)
     factors = {
         "all_reduce": 2 * share,

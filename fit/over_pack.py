@@ -1,6 +1,7 @@
 """Completing a profile's rows with the pack, where they measure too much or too little."""
 
 import dataclasses
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -10,8 +11,11 @@ from jaxtyping import Float
 from jaxsim.costs import Curve, KernelCosts, MoeCost
 from jaxsim.fit.measurements import Family, Measurements
 from jaxsim.fit.operators import columns, spans_contexts
+from jaxsim.fit.solver import UNFITTED
 from jaxsim.step import CostScale, Shard
 from jaxsim.step.operators import by_tokens_s
+
+_Cost = TypeVar("_Cost", Curve, MoeCost)
 
 _SMALLEST_SHARE = 0.1  # Of a family's rows: those in which the launch stands out most.
 _FURTHER_CACHED = (1024, 8192)  # The pack's prefill is close to straight in the cached tokens.
@@ -56,15 +60,14 @@ def with_contexts(rows: Measurements, shard: Shard, notes: list[str]) -> Measure
 def _pack_s(family: Family, rows: pd.DataFrame, shard: Shard) -> Float[np.ndarray, " rows"]:
     """What `shard`, which has no measured kernels, expects of these rows."""
     shard, model = jax.tree.map(np.asarray, shard), shard.model  # So that nothing is compiled.
-    free = Curve(np.zeros(1), (1,))
+    free = _free(Curve(UNFITTED, (1,)), sizes=1)
     match family:
         case "layer":
             return _saved_s(shard, KernelCosts(layer=free), rows["size"]) / model.layers
         case "embedding":
             return _saved_s(shard, KernelCosts(embedding=free), rows["size"])
         case "moe":
-            moe = MoeCost(np.zeros(0), (1,))
-            moe = dataclasses.replace(moe, weights=0 * moe.basis(np.ones(()), np.ones(())))
+            moe = _free(MoeCost(UNFITTED, (1,)), sizes=2)
             return _saved_s(shard, KernelCosts(moe=moe), rows.assignments // model.experts_per_token) / model.moe_layers
     pack, shape = shard.hardware.pack, shard.attention_shape()
     if family == "chunks":
@@ -75,6 +78,11 @@ def _pack_s(family: Family, rows: pd.DataFrame, shard: Shard) -> Float[np.ndarra
     tokens, cached, decodes, *contexts = columns(rows, "tokens", "cached", "decodes", "context_sum", "context_max")
     prefill_s, decode_s = pack.prefill_s(shape, tokens, cached), pack.time_s("decode", shape, decodes, *contexts)
     return np.asarray(prefill_s * (tokens > 0) + decode_s * (decodes > 0))
+
+
+def _free(module: _Cost, sizes: int) -> _Cost:
+    zeros: Any = 0 * module.basis(*np.ones(sizes))
+    return dataclasses.replace(module, weights=zeros)
 
 
 def _saved_s(shard: Shard, free: KernelCosts, tokens: pd.Series) -> Float[np.ndarray, " rows"]:

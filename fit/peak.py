@@ -34,7 +34,7 @@ class Peak:
             "kv_precision": self.model.kv_precision,
         }
         prefill_s = self._least_s("prefill", rows.tokens, cached=rows.cached, chunks=chunks, **shape)
-        contexts = rows[["decodes", "context_sum", "context_max"]].to_dict("series")
+        contexts = {name: rows[name] for name in ("decodes", "context_sum", "context_max")}
         return self._least_s("decode", rows.tokens, **contexts, **shape).clip(lower=prefill_s)
 
     def moe_s(self, rows: pd.DataFrame) -> pd.Series:

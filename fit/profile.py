@@ -13,7 +13,7 @@ from jaxsim.errors import InputError
 from jaxsim.fit.gate import Gate, profile_gate
 from jaxsim.fit.kernels import cross_validate, fit_kernels, measured_range, trainable
 from jaxsim.fit.measurements import Profile
-from jaxsim.fit.network import with_measured_nic
+from jaxsim.fit.network import with_measured_nic, with_unmeasured_messages
 from jaxsim.fit.operators import PrefillForm
 from jaxsim.fit.over_pack import with_contexts, without_launch
 from jaxsim.fit.pack import fit_pack
@@ -69,9 +69,16 @@ def _fit_gpu(profile: Profile, provenance: Provenance, progress: Progress) -> tu
     inside = {file: rows[rows.nodes == 1] for file, rows in tables.items() if (rows.nodes == 1).any()}
     if not (inside or profile.shape_files):
         return gpu, None
+    base = hardware_of(gpu).source
     pack = fit_pack(
-        profile.shape_files, gpu, collective_tables=inside, progress=lambda part: progress(f"Fitting {part}")
+        profile.shape_files,
+        gpu,
+        base,
+        collective_tables=inside,
+        progress=lambda part: progress(f"Fitting {part}"),
     )
+    if inside:
+        pack = with_unmeasured_messages(pack, base.scaled_to(pack.spec), provenance.notes)
     theirs = pack.record.provenance
     provenance.profiles.extend(theirs.profiles)
     provenance.sha256.update(theirs.sha256)

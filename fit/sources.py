@@ -109,7 +109,7 @@ def _format(path: Path) -> str:
         raise InputError(
             f"{path} is no .csv or .parquet file, and lacks nccl-tests' '# nThread' line. Give {_FORMATS}."
         )
-    columns = list(read_csv(path, nrows=0))
+    columns = list(read_csv(path, nrows=0).columns)
     if frontier.is_frontier(columns):
         return "frontier"
     if "time_us" in columns:

@@ -51,7 +51,9 @@ class Table:
     def parse(self, *, sizes: Sequence[str] = (), numbers: Sequence[str] = (), labels: Sequence[str] = ()) -> None:
         """Require these columns. Sizes are whole, numbers may be empty, and a row without a label is left out."""
         self.require_columns([*labels, *sizes, *numbers])
-        parsed = {label: self.rows[label].astype("string").str.strip().str.lower() for label in labels}
+        parsed: dict[str, pd.Series] = {
+            label: self.rows[label].astype("string").str.strip().str.lower() for label in labels
+        }
         for column in [*sizes, *numbers]:
             values = pd.to_numeric(self.rows[column], errors="coerce").astype(float)
             if column in sizes:
@@ -74,7 +76,7 @@ class Table:
 
     def require(self, column: str, good: pd.Series, expected: str) -> None:
         if not good.all():
-            line = good.idxmin()
+            line = int(good.index[good.argmin()])
             cell = self.rows[column][line]
             raise InputError(
                 f"{self.path}, line {line}: {column} is '{'' if pd.isna(cell) else cell}'; it must be {expected}."

@@ -12,10 +12,9 @@ from typer.testing import CliRunner
 from jaxsim.cli.fit import fit as fit_command
 from jaxsim.costs import AttentionWork, ReferencePrefill, builtin_costs, load_costs, outside_measured_range
 from jaxsim.errors import InputError
-from jaxsim.fit import fit_profile, operators
+from jaxsim.fit import fit_profile, operators, read_profile
 from jaxsim.fit.holdout import held_out_errors
 from jaxsim.fit.solver import fit_weights
-from jaxsim.specs import default_limits
 
 # The most leave-one-context-out prefill error allowed, in percent.
 REAL_PROFILES = {"rtx4090-llama-3.1-8b": 3.5, "rtxpro6000-llama-3.1-8b": 2.5, "rtxpro6000-qwen3-30b-a3b": 2.5}
@@ -109,7 +108,7 @@ def test_unusable_rows_are_counted_and_do_not_train(profile):
     with (profile / "tp1" / "attention.csv").open("a") as file:
         file.write("16,0,0,0,\n16,0,0,0,-1\n16,0,0,0,inf\n\n0,0,0,0,999\n")
     with (profile / "tp1" / "dense.csv").open("a") as file:
-        file.write("o_proj,9999,1\n")
+        file.write("o_proj,9999,1000\n")
     costs = fit(profile)
     assert costs.provenance.unusable_rows == {
         "tiny/tp1/attention.csv: no positive time": 3,
@@ -131,7 +130,6 @@ def test_unusable_rows_are_counted_and_do_not_train(profile):
         ("tp1/dense.csv", "layer,tokens,time_ms\n", "no column 'time_us'"),
         ("tp1/dense.csv", "layer,tokens,time_us\n", "no usable rows for down_proj"),
         ("tp1/per_sequence.csv", "", r"per_sequence\.csv is not a CSV"),
-        ("tp1/attention.csv", "prefill_chunk,kv_prefill,n_decode,kv_decode,time_us\n16,0,0,0,5\n", "needs prefill"),
         ("meta.yaml", "model: [", r"meta\.yaml is not YAML"),
         ("meta.yaml", "model: m", "must name the `model` and the `hardware`"),
         ("meta.yaml", "{model: m, hardware: h100, variant: fp8}", "fp8 variant"),
@@ -143,29 +141,32 @@ def test_a_malformed_profile_is_refused_with_the_place(profile, name, text, mess
         fit(profile)
 
 
-def test_a_missing_file_is_named(tmp_path):
+def test_what_a_profile_lacks_is_left_to_the_pack(tmp_path):
     folder = write_profile(tmp_path, MOE_CONFIG, degrees=(2,))
-    with pytest.raises(InputError, match=r"no moe\.csv"):
-        fit(folder)
-    (folder / "tp2" / "attention.csv").unlink()
-    with pytest.raises(InputError, match=r"Cannot read .*attention\.csv"):
-        fit(folder)
+    rewrite(folder / "tp2" / "attention.csv", lambda rows: rows.query("n_decode <= 1"))
+    costs = fit(folder, use_skew=False)
+    unmeasured = [name for name, is_measured in costs.by_degree[2].families.items() if not is_measured]
+    assert unmeasured == ["MoE", "decode attention", "mixed attention"]
+    assert sum(costs.provenance.unusable_rows.values()) == len(laws.CONTEXTS) * (1 + 42)
 
 
-def test_profiles_are_joined_only_if_they_add_degrees_of_one_model_and_gpu(tmp_path, profile):
+def test_profiles_are_joined_only_if_they_are_of_one_model_and_gpu(tmp_path, profile):
     second = write_profile(tmp_path / "second", degrees=(2,))
-    assert list(fit_profile([second, profile], profile / "model").by_degree) == [1, 2]
-    with pytest.raises(InputError, match="repeats tensor-parallel size 1"):
-        fit_profile([profile, profile], profile / "model")
-    with pytest.raises(InputError, match="differ in model or GPU"):
-        fit_profile([profile, write_profile(tmp_path / "other", hardware="H100")], profile / "model")
+    joined = read_profile([second, profile, profile / "tp1"], profile / "model").by_degree
+    assert [len(rows["prefill"]) for rows in joined.values()] == [42, 42]
+    with pytest.raises(InputError, match="holds one GPU"):
+        read_profile([profile, write_profile(tmp_path / "other", hardware="H100")], profile / "model")
+    (second / "meta.yaml").write_text("{model: someone/else, hardware: RTX4090}")
+    with pytest.raises(InputError, match="holds one model"):
+        read_profile([profile, second], profile / "model")
 
 
-def test_an_unknown_gpu_needs_its_memory(tmp_path):
-    folder = write_profile(tmp_path, hardware="MI300X")
-    with pytest.raises(InputError, match="--gpu-memory"):
+def test_an_unknown_gpu_needs_its_spec_sheet(tmp_path):
+    folder = write_profile(tmp_path / "profile", hardware="MI300X")
+    with pytest.raises(InputError, match=r"MI300X, which is not built in.*--gpu"):
         fit(folder)
-    assert default_limits(fit(folder, gpu_memory_bytes=192 * 10**9).gpu) == (8192, 1024)
+    (tmp_path / "mi300x.toml").write_text('memory = "192GB"\nmemory_bandwidth = "5.3TB/s"\nbf16_tflops = 1307')
+    assert fit(folder, gpu=tmp_path / "mi300x.toml").gpu.memory_bytes == 192 * 10**9
 
 
 def test_the_command_writes_costs_and_keeps_progress_off_standard_output(tmp_path, profile):
@@ -175,9 +176,14 @@ def test_the_command_writes_costs_and_keeps_progress_off_standard_output(tmp_pat
     result = CliRunner().invoke(app, [*arguments, "--json"])
     costs = load_costs(tmp_path / "costs.json")
     assert json.loads(result.stdout)["held_out"]["1"]["prefill"]["rows"] == costs.held_out[1]["prefill"].rows == 42
+    assert json.loads(result.stdout)["gate"]["verdict"] == "pass"
     assert "Reading" in result.stderr
     assert str(tmp_path) not in (tmp_path / "costs.json").read_text()
-    assert "Prefill attention" in CliRunner().invoke(app, arguments).stdout
+    text = CliRunner().invoke(app, arguments).stdout
+    assert "Prefill attention" in text
+    assert "Gate: pass" in text
+    overwriting = CliRunner().invoke(app, [*arguments, "-o", str(profile / "tp1" / "dense.csv")])
+    assert "would be overwritten" in str(overwriting.exception)
 
 
 @pytest.mark.parametrize(("name", "most_percent"), REAL_PROFILES.items())
@@ -211,7 +217,7 @@ def test_every_optax_fit_of_a_real_profile_reaches_the_least_squares_optimum(sha
         return fitted
 
     monkeypatch.setattr(operators, "fit_weights", compared)
-    monkeypatch.setattr("jaxsim.fit.profile._cross_validate", lambda *_: {})
+    monkeypatch.setattr("jaxsim.fit.profile.cross_validate", lambda *_: {})
     fit_profile(shared_data / "profiles" / "llmservingsim" / "rtxpro6000-qwen3-30b-a3b")
     assert len(excess) > 10
     assert max(excess) < 1e-4
