@@ -4,7 +4,6 @@ The derived terms on other profiles; real serving runs; and each GPU from its sp
 """
 
 import argparse
-import dataclasses
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -53,8 +52,8 @@ def serving_errors(data: Path, gpu: str, terms: DerivedTerms | None) -> dict[str
     meta = json.loads((run / "meta.json").read_text())
     limits = {name: meta["engine_kwargs"][name] for name in ("max_num_seqs", "max_num_batched_tokens", "max_model_len")}
     blocks = meta.get("kv_cache", {}).get("num_gpu_blocks")
-    deployment = jaxsim.deploy(meta["model"], gpu, use_profile=terms is None, num_gpu_blocks_override=blocks, **limits)
-    deployment = dataclasses.replace(deployment, hardware=hardware_of(load_gpu(gpu), terms=terms))
+    costs = {"use_profile": terms is None, "derived_terms": terms}
+    deployment = jaxsim.deploy(meta["model"], gpu, num_gpu_blocks_override=blocks, **costs, **limits)
     summary = jaxsim.simulate(deployment, jaxsim.read_trace(run / "trace.jsonl")).summary
 
     real = pd.DataFrame(map(json.loads, (run / "requests.jsonl").read_text().splitlines()))

@@ -5,28 +5,35 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsim.costs import AttentionWork, ReferencePrefill, builtin_costs, expected_active_experts
+from jaxsim.costs import AttentionWork, KernelCosts, ReferencePrefill, builtin_costs, expected_active_experts
 from jaxsim.specs import load_gpu, load_model
-from jaxsim.step import Batch, CostScale, StepCost, step_cost
+from jaxsim.step import Batch, CostScale, Shard, StepCost, hardware_of, step_cost, uniform_batch
 from jaxsim.step.cost import CHUNK_CACHED, CHUNK_TOKENS, DOUBLINGS, SEQUENCES, TOKENS
-from jaxsim.topology import Link
 
-LLAMA, QWEN = load_model("Meta-Llama-3.1-8B"), load_model("Qwen3-30B-A3B")
+LLAMA, QWEN, GPT = map(load_model, ("Meta-Llama-3.1-8B", "Qwen3-30B-A3B", "gpt-oss-120b"))
 LLAMA_KERNELS = builtin_costs(LLAMA, load_gpu("rtx4090")).kernels(LLAMA, 1)
 QWEN_KERNELS = builtin_costs(QWEN, load_gpu("rtxpro6000")).kernels(QWEN, 2)
-LINK = Link(50e9, 3e-6)
+HARDWARE = hardware_of(load_gpu("rtxpro6000"))
 STEPS = 4000
 
-tabulate = jax.jit(step_cost, static_argnums=(0, 2))
+
+def tabulate(model, kernels, degree, hardware, scale):
+    return step_cost(Shard(model, degree, kernels, hardware), scale)
+
+
+def from_pack(model, gpu, scale=None, degree=1):
+    return tabulate(model, KernelCosts(), degree, hardware_of(load_gpu(gpu)), scale or CostScale())
 
 
 @jax.jit
-def times_s(cost: StepCost, work: AttentionWork):
+def times_s(cost: StepCost, work: AttentionWork, window_sum=0):
     """Steps of at most one chunk, unpadded."""
 
     def one(tokens, cached, decodes, context_sum, context_max):
         chunks, chunk_s = (tokens > 0).astype(int), cost.chunk_s(tokens, cached)
-        return cost.step_s(Batch(decodes, context_sum, context_max, chunks, tokens, chunk_s, tokens + decodes))
+        return cost.step_s(
+            Batch(decodes, context_sum, context_max, chunks, tokens, chunk_s, tokens + decodes, window_sum)
+        )
 
     return jax.vmap(one)(*work)
 
@@ -43,6 +50,17 @@ def random_work(rng, most_tokens=2**18, most_context=2**21, most_decodes=2**15):
     longest = sizes(rng, most_context) * (decodes > 0)
     others = ((decodes - 1) * longest * rng.uniform(0, 1.3, STEPS).clip(max=1)).astype(int)
     return AttentionWork(tokens, sizes(rng, most_context) - 1, decodes, longest + others, longest)
+
+
+def assert_monotone(cost, rng):
+    work = random_work(rng)
+    before_s = times_s(cost, work, 100)
+    assert (before_s >= 0).all()
+    assert (times_s(cost, work, 101) >= before_s).all()
+    more = np.where(rng.random(STEPS) < 0.5, 1, sizes(rng, 2**14))
+    for name in work._fields:
+        larger = work._replace(**{name: getattr(work, name) + more})
+        assert (times_s(cost, larger, 100) >= before_s * (1 - 1e-9)).all(), name
 
 
 def attention_only():
@@ -70,29 +88,30 @@ def test_more_work_never_takes_less_time_whatever_the_parameters(form):
         return np.asarray(rng.normal(size=leaf.shape) * 10 ** rng.uniform(-9, 0, leaf.shape) * kept)
 
     for _ in range(60):
-        cost = tabulate(QWEN, jax.tree.map(scramble, kernels), 2, LINK, jax.tree.map(scramble, CostScale()))
-        work = random_work(rng)
-        before_s = times_s(cost, work)
-        assert (before_s >= 0).all()
-        more = np.where(rng.random(STEPS) < 0.5, 1, sizes(rng, 2**14))
-        for larger in (
-            work._replace(tokens=work.tokens + more),
-            work._replace(cached=work.cached + more),
-            work._replace(decodes=work.decodes + more),
-            work._replace(context_sum=work.context_sum + more),
-            work._replace(context_max=work.context_max + more),
-        ):
-            assert (times_s(cost, larger) >= before_s * (1 - 1e-9)).all()
+        cost = tabulate(QWEN, jax.tree.map(scramble, kernels), 2, HARDWARE, jax.tree.map(scramble, CostScale()))
+        assert_monotone(cost, rng)
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu"), [("Qwen3-30B-A3B", "l40s"), ("gpt-oss-120b", "h100"), ("DeepSeek-R1", "b200")]
+)
+def test_more_work_never_takes_less_time_from_a_pack_whatever_the_derived_terms(name, gpu):
+    rng, hardware = np.random.default_rng(7), hardware_of(load_gpu(gpu))
+    for _ in range(10):
+        terms = jax.tree.map(lambda term: term * 10 ** rng.uniform(-2, 2), hardware.terms)
+        scrambled = dataclasses.replace(hardware, terms=terms)
+        assert_monotone(tabulate(load_model(name), KernelCosts(), 4, scrambled, CostScale()), rng)
 
 
 def test_an_empty_step_and_an_empty_chunk_take_no_time():
-    cost = tabulate(QWEN, QWEN_KERNELS, 2, LINK, CostScale())
+    cost = tabulate(QWEN, QWEN_KERNELS, 2, HARDWARE, CostScale())
     assert cost.step_s(Batch(0, 0, 0, 0, 0, 0.0, 0)) == 0
     assert cost.chunk_s(0, 5000) == 0
 
 
-def test_a_decode_step_is_affine_in_its_contexts():
-    cost = tabulate(LLAMA, LLAMA_KERNELS, 1, LINK, CostScale())
+@pytest.mark.parametrize(("model", "kernels"), [(LLAMA, LLAMA_KERNELS), (LLAMA, KernelCosts()), (GPT, KernelCosts())])
+def test_a_decode_step_is_affine_in_its_contexts(model, kernels):
+    cost = tabulate(model, kernels, 1, HARDWARE, CostScale())
     work = random_work(np.random.default_rng(2))._replace(tokens=np.zeros(STEPS, int))
 
     def after_s(steps):
@@ -103,7 +122,7 @@ def test_a_decode_step_is_affine_in_its_contexts():
 
 
 def test_the_tables_hold_the_attention_modules():
-    cost = tabulate(LLAMA, LLAMA_KERNELS, 1, LINK, attention_only())
+    cost = tabulate(LLAMA, LLAMA_KERNELS, 1, HARDWARE, attention_only())
     rng = np.random.default_rng(3)
     # This profile's knots are all edges of cells, so every measured length is exact. Longer ones are at the corners.
     measured = random_work(rng, most_tokens=2048)
@@ -115,31 +134,79 @@ def test_the_tables_hold_the_attention_modules():
 
 
 def test_a_step_is_the_sum_of_its_operators_with_the_stairs_kept():
-    cost = tabulate(QWEN, QWEN_KERNELS, 2, LINK, CostScale(prefill_attention=0, decode_attention=0))
+    cost = tabulate(QWEN, QWEN_KERNELS, 2, HARDWARE, CostScale(prefill_attention=0, decode_attention=0))
     padded = np.arange(40, 2049)
     step_s = jax.vmap(lambda tokens: cost.step_s(Batch(30, 0, 0, 2, 10, 0.0, tokens)))(padded)
 
     kernels = QWEN_KERNELS
     layer_s = kernels.layer(padded) + kernels.moe(8 * padded, expected_active_experts(QWEN, padded))
-    all_reduces_s = (2 * 48 + 1) * (2 * 3e-6 + padded * 2048 * 2 / 50e9)
-    head_s = kernels.head(np.array(32)) + 3e-6 + 32 * 151936 * 2 / 2 / 50e9
+    all_reduces_s = (2 * 48 + 1) * HARDWARE.pack.collective_s("graph_all_reduce", padded * 2048 * 2, 2)
+    head_s = kernels.head(np.array(32)) + HARDWARE.pack.collective_s("all_gather", 32 * 151936 * 2, 2)
     np.testing.assert_allclose(step_s, 48 * layer_s + kernels.embedding(padded) + all_reduces_s + head_s, rtol=1e-4)
 
 
 def test_chunks_in_one_step_share_one_launch():
-    cost = tabulate(LLAMA, LLAMA_KERNELS, 1, LINK, attention_only())
+    cost = tabulate(LLAMA, LLAMA_KERNELS, 1, HARDWARE, attention_only())
     together_s = cost.step_s(Batch(0, 0, 0, 2, 1024, 2 * cost.chunk_s(512, 0), 1024))
     prefill = LLAMA_KERNELS.attention.prefill
     assert together_s == pytest.approx(32 * float(2 * prefill(np.array(512), np.array(0)) - prefill.launch_s))
 
 
-def test_a_ring_all_reduce_sends_twice_all_but_its_own_share():
-    assert Link(100e9, 1e-6).all_reduce_s(8e9, 8) == pytest.approx(14 * 1e-6 + 14 * 1e9 / 100e9)
-    assert Link(100e9, 1e-6).all_reduce_s(8e9, 1) == 0
+def test_layers_with_a_window_cost_no_more_past_it_and_the_others_do():
+    all_sliding = from_pack(dataclasses.replace(GPT, sliding_layers=36), "h200", attention_only())
+    none_sliding = from_pack(dataclasses.replace(GPT, sliding_layers=0, sliding_window=0), "h200", attention_only())
+    half = from_pack(GPT, "h200", attention_only())
+
+    def step_s(cost, *sizes):
+        return float(cost.step_s(uniform_batch(cost, 128, *sizes)))
+
+    for short, full, long in (
+        ((64, 32, 0, 0), (64, 128, 0, 0), (64, 50_000, 0, 0)),
+        ((0, 0, 512, 0), (0, 0, 512, 128), (0, 0, 512, 50_000)),
+    ):
+        assert step_s(all_sliding, *short) < step_s(all_sliding, *full) == pytest.approx(step_s(all_sliding, *long))
+        assert step_s(half, *long) == pytest.approx((step_s(all_sliding, *long) + step_s(none_sliding, *long)) / 2)
+        assert step_s(none_sliding, *long) > 20 * step_s(all_sliding, *long)
+    work = random_work(np.random.default_rng(8))
+    np.testing.assert_array_equal(times_s(none_sliding, work, 10**6), times_s(none_sliding, work, 0))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "kv_cache_dtype", "loses_packing"),
+    [("rtxpro6000", "auto", True), ("a100", "auto", True), ("rtxpro6000", "fp8", False), ("h200", "auto", False)],
+)
+def test_only_flash_attention_2_makes_a_mixed_step_dearer_than_its_parts(gpu, kv_cache_dtype, loses_packing):
+    cost = from_pack(LLAMA.quantized(kv_cache_dtype=kv_cache_dtype), gpu, attention_only())
+    decode_s, prefill_s, mixed_s = (
+        float(cost.step_s(uniform_batch(cost, 0, *sizes)))
+        for sizes in ((128, 4096, 0, 0), (0, 0, 256, 0), (128, 4096, 256, 0))
+    )
+    assert mixed_s > 1.5 * (decode_s + prefill_s) if loses_packing else mixed_s == pytest.approx(decode_s + prefill_s)
+
+
+def test_unequal_contexts_cost_more_and_equal_ones_what_the_pack_says():
+    cost, shard = from_pack(LLAMA, "rtxpro6000", attention_only()), Shard(LLAMA, 1, KernelCosts(), HARDWARE)
+    equal_s, unequal_s = (cost.step_s(Batch(32, 32_000, longest, 0, 0, 0.0, 32)) for longest in (1000, 8000))
+    a, b, c = HARDWARE.pack.decode_coefficients(shard.attention_shape(), 32)
+    assert equal_s == pytest.approx(32 * float(a + b * 32_000 + c * 1000))
+    assert unequal_s - equal_s > 1.01 * 32 * c * 7000
+
+
+@pytest.mark.parametrize("missing", ["layer", "embedding", "head", "moe", "prefill", "decode", "mixed"])
+def test_the_pack_stands_in_for_any_one_family_that_a_profile_lacks(missing):
+    whole = builtin_costs(QWEN, load_gpu("rtxpro6000")).kernels(QWEN, 1)
+    if missing in vars(whole.attention):
+        partial = dataclasses.replace(whole, attention=dataclasses.replace(whole.attention, **{missing: None}))
+    else:
+        partial = dataclasses.replace(whole, **{missing: None})
+    work = AttentionWork(*np.array([(0, 0, 64, 256_000, 4000), (1024, 4096, 0, 0, 0), (512, 0, 64, 128_000, 2000)]).T)
+    partial_s, whole_s = (times_s(tabulate(QWEN, each, 1, HARDWARE, CostScale()), work) for each in (partial, whole))
+    assert (partial_s != whole_s).any()
+    np.testing.assert_allclose(partial_s, whole_s, rtol=0.15)
 
 
 def test_costs_of_different_models_gpus_and_degrees_can_share_a_vmap():
-    costs = [tabulate(LLAMA, LLAMA_KERNELS, 1, LINK, CostScale()), tabulate(QWEN, QWEN_KERNELS, 2, LINK, CostScale())]
+    costs = [tabulate(LLAMA, LLAMA_KERNELS, 1, HARDWARE, CostScale()), from_pack(GPT, "h200", degree=2)]
     work = random_work(np.random.default_rng(4))
     stacked = jax.tree.map(lambda *tables: jnp.stack(tables), *costs)
     np.testing.assert_allclose(jax.vmap(times_s, (0, None))(stacked, work), [times_s(cost, work) for cost in costs])
@@ -150,9 +217,9 @@ def test_derivatives_match_differences_and_the_scales_account_for_all_the_time()
 
     def total_s(inputs):
         kernels, link, scale = inputs
-        return times_s(tabulate(QWEN, kernels, 2, link, scale), work).sum()
+        return times_s(tabulate(QWEN, kernels, 2, dataclasses.replace(HARDWARE, link=link), scale), work).sum()
 
-    inputs = (QWEN_KERNELS, LINK, CostScale())
+    inputs = (QWEN_KERNELS, HARDWARE.link, CostScale())
     gradient = jax.jit(jax.grad(total_s))(inputs)
     assert sum(jax.tree.leaves(gradient[2])) == pytest.approx(float(total_s(inputs)), rel=1e-9)
 
@@ -167,6 +234,6 @@ def test_derivatives_match_differences_and_the_scales_account_for_all_the_time()
 
 
 def test_the_chunk_table_stays_near_a_module_whose_knots_are_inside_its_cells():
-    cost = tabulate(QWEN, QWEN_KERNELS, 2, LINK, attention_only())
+    cost = tabulate(QWEN, QWEN_KERNELS, 2, HARDWARE, attention_only())
     work = random_work(np.random.default_rng(6), most_tokens=2**16)
     np.testing.assert_allclose(times_s(cost, work), QWEN.layers * QWEN_KERNELS.attention(work), rtol=0.03)

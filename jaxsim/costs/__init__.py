@@ -8,7 +8,7 @@ from jaxsim.costs.kernels import KernelCosts, MeasuredRange, outside_measured_ra
 from jaxsim.costs.moe import MoeCost, expected_active_experts
 from jaxsim.costs.monotone import MonotoneCost
 from jaxsim.costs.prefill import PrefillAttention, RampPrefill, ReferencePrefill
-from jaxsim.costs.shipped import builtin_costs, pack_costs
+from jaxsim.costs.shipped import builtin_costs
 from jaxsim.costs.storage import load_costs, save_costs
 
 __all__ = [
@@ -33,6 +33,5 @@ __all__ = [
     "expected_active_experts",
     "load_costs",
     "outside_measured_range",
-    "pack_costs",
     "save_costs",
 ]

@@ -20,11 +20,6 @@ def builtin_costs(model: ModelShape, gpu: Gpu, tensor_parallel_size: int = 1) ->
         for costs in _profiles(gpu.name):
             if costs.covers(model, tensor_parallel_size):
                 return dataclasses.replace(costs, gpu=gpu)
-    return pack_costs(gpu)
-
-
-def pack_costs(gpu: Gpu) -> Costs:
-    """Costs with nothing measured for any one model."""
     return Costs(None, gpu, Provenance(profiles=[], sha256={}, unusable_rows={}, notes=[]), {}, {})
 
 

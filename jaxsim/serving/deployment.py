@@ -10,10 +10,10 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxsim.costs import Costs, KernelCosts, builtin_costs, load_costs, pack_costs
+from jaxsim.costs import Costs, DerivedTerms, KernelCosts, builtin_costs, load_costs
 from jaxsim.errors import InputError
 from jaxsim.serving.result import Result
-from jaxsim.serving.scheduler import Scheduler
+from jaxsim.serving.scheduler import MAX_LIMIT, Scheduler
 from jaxsim.specs import (
     Gpu,
     ModelShape,
@@ -125,6 +125,7 @@ def deploy(
     *,
     costs: str | Path | Costs | None = None,
     use_profile: bool = True,
+    derived_terms: DerivedTerms | None = None,
     quantization: str | None = None,
     kv_cache_dtype: str = "auto",
     tensor_parallel_size: int = 1,
@@ -149,11 +150,9 @@ def deploy(
     """
     model = (model if isinstance(model, ModelShape) else load_model(model)).quantized(quantization, kv_cache_dtype)
     costs = _chosen_costs(model, gpu, costs, tensor_parallel_size)
-    shard = _shard(
-        model,
-        costs if use_profile else dataclasses.replace(pack_costs(costs.gpu), pack=costs.pack),
-        tensor_parallel_size,
-    )
+    if not use_profile:
+        costs = dataclasses.replace(costs, model=None, by_degree={})
+    shard = _shard(model, costs, tensor_parallel_size, derived_terms)
     max_model_len = model.max_model_len if max_model_len is None else max_model_len
     if max_model_len > model.max_model_len:
         raise InputError(
@@ -167,15 +166,10 @@ def deploy(
         )
     if max_num_seqs is None:
         seqs = min(seqs, budget)
-    blocks = num_gpu_blocks_override
-    if blocks is None:
-        blocks = kv_blocks(model, costs.gpu, tensor_parallel_size, block_size, gpu_memory_utilization, budget, seqs)
-    else:  # The weights must fit all the same.
-        kv_blocks(model, costs.gpu, tensor_parallel_size, 1, 1.0, 1, 1)
     scheduler = Scheduler(
         max_num_seqs=seqs,
         max_num_batched_tokens=budget,
-        num_gpu_blocks=blocks,
+        num_gpu_blocks=MAX_LIMIT if num_gpu_blocks_override is None else num_gpu_blocks_override,
         max_model_len=max_model_len,
         long_prefill_token_threshold=long_prefill_token_threshold or None,
         enable_chunked_prefill=enable_chunked_prefill,
@@ -185,6 +179,11 @@ def deploy(
         async_scheduling=async_scheduling,
     )
     scheduler.check()
+    if num_gpu_blocks_override is None:
+        blocks = kv_blocks(model, costs.gpu, tensor_parallel_size, block_size, gpu_memory_utilization, budget, seqs)
+        scheduler = dataclasses.replace(scheduler, num_gpu_blocks=blocks)
+    else:  # The weights must fit all the same.
+        kv_blocks(model, costs.gpu, tensor_parallel_size, 1, 1.0, 1, 1)
     link = {
         "hb_bandwidth": parse_bandwidth(hb_bandwidth) if isinstance(hb_bandwidth, str) else hb_bandwidth,
         "hb_latency": parse_duration(hb_latency) if isinstance(hb_latency, str) else hb_latency,
@@ -203,14 +202,14 @@ def _chosen_costs(
     raise InputError("Give either a GPU or its spec sheet (--gpu), or a cost file (--costs), which names its own GPU.")
 
 
-def _shard(model: ModelShape, costs: Costs, tensor_parallel_size: int) -> Shard:
+def _shard(model: ModelShape, costs: Costs, tensor_parallel_size: int, terms: DerivedTerms | None) -> Shard:
     gpu, kernels = costs.gpu, costs.kernels(model, tensor_parallel_size)
     if tensor_parallel_size > gpu.hb_domain_size:
         raise InputError(
             f"Tensor parallelism across HB domains is not modelled, and {gpu.name} has {gpu.hb_domain_size} GPUs in "
             f"one. Lower --tensor-parallel-size {tensor_parallel_size}, or choose a GPU with a larger domain."
         )
-    shard = Shard(model, tensor_parallel_size, kernels, hardware_of(gpu, costs.pack))
+    shard = Shard(model, tensor_parallel_size, kernels, hardware_of(gpu, costs.pack, terms))
     if shard.unmeasured and costs.pack is None and not gpu.has_spec_sheet:
         raise InputError(
             f"Nothing measures {', '.join(shard.unmeasured)} on {gpu.name}, and without its FLOP/s and memory "

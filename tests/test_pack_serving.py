@@ -1,0 +1,29 @@
+"""The accuracy of packs on what they were not fitted to."""
+
+import runpy
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from jaxsim.costs import builtin_terms
+from jaxsim.costs.pack import PACK_FAMILIES
+from jaxsim.fit.derived import profile_ratios
+
+BENCHMARK = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "pack_serving.py"))
+
+
+def test_the_pack_and_another_gpus_terms_predict_a_real_runs_tpot(shared_data):
+    terms = BENCHMARK["terms_of_the_4090"](shared_data)
+    assert abs(BENCHMARK["serving_errors"](shared_data, "rtxpro6000", terms)["tpot"]) <= 6
+
+
+def test_spec_sheets_and_other_families_predict_step_times():
+    assert np.median([BENCHMARK["spec_sheet_errors"](gpu) for gpu in PACK_FAMILIES]) <= 15
+
+
+def test_the_builtin_terms_describe_a_profile_that_they_were_fitted_to(shared_data):
+    ratios = profile_ratios([shared_data / "profiles" / "llmservingsim" / "rtx4090-llama-3.1-8b"])
+    for kind, each in jax.jit(ratios)(builtin_terms()).items():
+        assert np.median(each) == pytest.approx(1, abs=0.15), kind
