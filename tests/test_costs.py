@@ -57,8 +57,8 @@ def test_what_was_not_profiled_is_refused():
         COSTS.kernels(LLAMA, 1)
     with pytest.raises(InputError, match="Choose 1 or 2"):
         COSTS.kernels(QWEN, 4)
-    with pytest.raises(InputError, match=r"only for Meta-Llama-3\.1-8B on rtx4090"):
-        builtin_costs(QWEN, load_gpu("rtx4090"))
+    with pytest.raises(InputError, match="precision is fp8, not bf16"):
+        COSTS.kernels(QWEN.quantized("fp8"), 1)
 
 
 def test_leaving_the_measured_range_is_put_in_words():
@@ -91,10 +91,10 @@ def first_kernels(document):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda document: document.update(version=2), "format version 2"),
+        (lambda document: document.update(version=99), "format version 99"),
         (lambda document: document.pop("format"), "not a cost file"),
         (lambda document: document["costs"].pop("gpu"), "damaged"),
-        (lambda document: first_kernels(document).update(moe=None), "damaged"),
+        (lambda document: document["costs"].update(model=None), "damaged"),
         (lambda document: first_kernels(document)["head"].update(kind="Path"), "damaged"),
         (lambda document: first_kernels(document)["head"]["knots"].reverse(), "damaged"),
         (lambda document: first_kernels(document)["attention"]["mixed"]["weights"].pop(), "damaged"),
