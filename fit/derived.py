@@ -129,7 +129,7 @@ def _attention(shard: Shard, rows: Measurements) -> Ratios:
             return cost.attention_s(Batch(decodes, context_sum, context_max, *chunk, tokens)) / shard.model.layers
 
         return {
-            kind: jax.vmap(layer_s)(*attention_work(rows)) / rows.time_s.to_numpy()
+            kind: jax.vmap(layer_s)(*map(jnp.asarray, attention_work(rows))) / rows.time_s.to_numpy()
             for kind, rows in kinds.items()
             if len(rows)
         }

@@ -1,5 +1,7 @@
 """Sentences on what in a step's cost was borrowed, scaled or extrapolated."""
 
+import jax
+
 from jaxsim.costs import outside_measured_range
 from jaxsim.costs.median_pack import MedianPack
 from jaxsim.costs.pack.shape import Shape
@@ -26,9 +28,9 @@ def cost_notes(shard: Shard, context: int = 1, step_tokens: int = 1, sequences: 
 
 
 def _is_scaled(shard: Shard) -> bool:
-    gpu, measured = shard.hardware.gpu, shard.hardware.source.spec
-    ours = gpu.name, gpu.bf16_flops_per_s, gpu.memory_bandwidth_bytes_per_s
-    return gpu.has_spec_sheet and ours != (measured.name, measured.flops_per_s["bf16"], measured.hbm_bytes_per_s)
+    hardware, measured = shard.hardware, shard.hardware.source.spec
+    ours = hardware.gpu.name, *jax.device_get((hardware.flops_per_s, hardware.memory_bandwidth_bytes_per_s))
+    return hardware.gpu.has_spec_sheet and ours != (measured.name, measured.flops_per_s, measured.hbm_bytes_per_s)
 
 
 def _sources(shard: Shard) -> list[str]:
@@ -39,10 +41,16 @@ def _sources(shard: Shard) -> list[str]:
     if isinstance(shard.hardware.source, MedianPack):
         notes.append(
             f"Nothing was measured on {gpu}: each operator takes the median of the built-in packs, scaled to its spec "
-            'sheet. If it runs the kernels of one of them, name that in the sheet, as in pack = "h100".'
+            'sheet. If it runs the kernels of one of them, name that in the sheet, as in pack = "h100". '
+            f"Further notes are for the nearest, {source}."
         )
     elif _is_scaled(shard):
         notes.append(f"The pack is scaled from {source} to the spec sheet of {gpu}, on which it was not measured.")
+    if kernels.moe is None and shard.model.expert_precision in ("mxfp4", "int4"):
+        notes.append(
+            f"{shard.model.expert_precision} experts are priced by kernels that unpack the weights to 16 bits. "
+            "A server with another MoE backend can be several times faster."
+        )
     derived = ["norms, RoPE and activations"] if kernels.layer is None else []
     derived += ["the sampler"] if kernels.head is None else []
     derived += ["cached prefixes"] if kernels.attention.prefill is None else []
@@ -51,7 +59,9 @@ def _sources(shard: Shard) -> list[str]:
     if shard.runs_flash_attention_2:
         derived += mixed
     elif mixed:
-        notes.append("No profile of this attention kernel has mixed batches, so they cost the sum of their parts.")
+        notes.append(
+            f"Not measured with this attention kernel, and priced as the sum of their parts: {'; '.join(mixed)}."
+        )
     if derived:
         notes.append(f"Derived from the work done, and not measured for this model and GPU: {'; '.join(derived)}.")
     return notes
