@@ -46,8 +46,6 @@ def open_frontier(path: Path, provenance: Provenance) -> Table:
     table.parse(numbers=list(medians))
     settings = table.rows.loc[:, ~table.rows.columns.str.startswith("time_stats.")]
     table.rows = settings.assign(**{name: table.rows[column] * S_PER_MS for column, name in medians.items()})
-    if table.rows.empty:
-        raise InputError(f"{path} has no rows under its header. Leave it out.")
     return table
 
 
@@ -85,7 +83,13 @@ def profiled_model(model: ModelShape, tables: Sequence[Table]) -> ModelShape:
         precisions |= _precisions(table)
     if len(precisions) > 1:
         raise InputError(f"The files time {' and '.join(sorted(precisions))} weights. Fit each precision by itself.")
-    return model.quantized(*precisions) if precisions else model
+    timed = model.quantized(*precisions)
+    if timed != model:
+        (precision,) = precisions
+        tables[0].provenance.notes.append(
+            f"The files timed {precision} weights. Simulate with --quantization {precision}."
+        )
+    return timed
 
 
 def _precisions(table: Table) -> set[str]:

@@ -38,7 +38,9 @@ def read_nccl_tests(path: Path, provenance: Provenance) -> tuple[Table, set[str]
     """The out-of-place times, as `Profile.collectives` holds them, and the names of the devices."""
     runs = [run for run in _runs(path) if run.rows]
     if not runs:
-        raise InputError(f"{path} has no rows of times. Did the test fail? Give the log of one that ran.")
+        raise InputError(
+            f"{path} has no rows of times. Give the log of a test that ran, with no label before each line."
+        )
     table = Table(path, pd.concat([_rows(run, path) for run in runs]), provenance)
     table.drop(table.rows.time.isna(), "the line is cut short")
     table.parse(sizes=["size"], numbers=["time"])

@@ -44,6 +44,8 @@ class Table:
     """A file's usable `rows`, indexed by line number. A malformed cell is an error; a failed measurement is counted."""
 
     def __init__(self, path: Path, rows: pd.DataFrame, provenance: Provenance) -> None:
+        if rows.empty:
+            raise InputError(f"{path} has no rows under its header. Leave it out.")
         self.path, self.rows, self.provenance = path, rows, provenance
         self.name = "/".join(path.resolve().parts[-3:])  # The same on every machine.
         provenance.sha256[self.name] = hashlib.sha256(path.read_bytes()).hexdigest()
@@ -76,7 +78,7 @@ class Table:
 
     def require(self, column: str, good: pd.Series, expected: str) -> None:
         if not good.all():
-            line = int(good.index[good.argmin()])
+            line = good.index.tolist()[good.argmin()]
             cell = self.rows[column][line]
             raise InputError(
                 f"{self.path}, line {line}: {column} is '{'' if pd.isna(cell) else cell}'; it must be {expected}."

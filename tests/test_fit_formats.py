@@ -138,7 +138,9 @@ def test_decodes_that_read_less_than_their_contexts_condemn_the_other_batches(tm
 
 def test_the_weights_are_those_that_the_file_timed(tmp_path):
     rows = files.linear().assign(quant_signature="method=fp8|act=dynamic|serialized=True|block=128x128")
-    assert read(files.write(tmp_path, linear_op=rows)).model.precision == "fp8_block"
+    profile = read(files.write(tmp_path, linear_op=rows))
+    assert profile.model.precision == "fp8_block"
+    assert "--quantization fp8_block" in profile.provenance.notes[0]
     with pytest.raises(InputError, match="bf16 and fp8_block"):
         read(files.write(tmp_path, mlp=files.linear()))
 
