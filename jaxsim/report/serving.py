@@ -15,12 +15,12 @@ _LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2el": "E2E"}
 _STATISTICS = ("mean", "median", "p90", "p95", "p99")
 _ELASTIC = {
     **{
-        f"{statistic}_{name}_ms": f"{statistic} {label}"
+        f"{statistic}_{name}_ms": f"{statistic}\n{label}"
         for name, label in _LATENCIES.items()
         for statistic in ("mean", "p99")
     },
-    "output_throughput": "throughput",
-    "request_goodput": "goodput",
+    "output_throughput": "out\ntok/s",
+    "request_goodput": "good\nput",
 }
 _REMEDIES = {
     Failure.EMPTY: "a prompt or an output of no tokens",
@@ -87,16 +87,17 @@ def print_serving(summary: dict[str, Any]) -> None:
     console.print(number_table("ms", latencies_ms, ",.2f"))
     if elasticity := summary.get("elasticity"):
         console.print("Elasticities: % change for 1% more arrival rate, or 1% more of a cost, speed or link figure")
-        rows = {label: elasticity[name] for name, label in _ELASTIC.items() if name in elasticity}
-        console.print(number_table("", rows, "+z.2f"))
+        columns = {label: elasticity[name] for name, label in _ELASTIC.items() if name in elasticity}
+        rows = {name: {label: each[name] for label, each in columns.items()} for name in elasticity["mean_ttft_ms"]}
+        console.print(number_table("", rows, "+z.2f", padding=0))
     for note in summary["notes"]:
         console.print(f"Note: {note}")
 
 
-def number_table(corner: str, rows: dict[str, dict[str, float]], number_format: str) -> Table:
-    table = Table(corner, box=box.SIMPLE_HEAD, collapse_padding=True)
+def number_table(corner: str, rows: dict[str, dict[str, float]], number_format: str, padding: int = 1) -> Table:
+    table = Table(corner, box=box.SIMPLE_HEAD, padding=(0, padding), collapse_padding=True)
     for heading in next(iter(rows.values())):
-        table.add_column(heading.replace("_", "\n"), justify="right", overflow="fold")
+        table.add_column(heading, justify="right", overflow="fold")
     for label, row in rows.items():
         table.add_row(label, *(format(value, number_format) for value in row.values()))
     return table
