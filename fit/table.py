@@ -44,6 +44,8 @@ class Table:
     """A file's usable `rows`, indexed by line number. A malformed cell is an error; a failed measurement is counted."""
 
     def __init__(self, path: Path, rows: pd.DataFrame, provenance: Provenance) -> None:
+        if rows.empty:
+            raise InputError(f"{path} has no rows under its header. Leave it out.")
         self.path, self.rows, self.provenance = path, rows, provenance
         self.name = "/".join(path.resolve().parts[-3:])  # The same on every machine.
         provenance.sha256[self.name] = hashlib.sha256(path.read_bytes()).hexdigest()
@@ -51,7 +53,9 @@ class Table:
     def parse(self, *, sizes: Sequence[str] = (), numbers: Sequence[str] = (), labels: Sequence[str] = ()) -> None:
         """Require these columns. Sizes are whole, numbers may be empty, and a row without a label is left out."""
         self.require_columns([*labels, *sizes, *numbers])
-        parsed = {label: self.rows[label].astype("string").str.strip().str.lower() for label in labels}
+        parsed: dict[str, pd.Series] = {
+            label: self.rows[label].astype("string").str.strip().str.lower() for label in labels
+        }
         for column in [*sizes, *numbers]:
             values = pd.to_numeric(self.rows[column], errors="coerce").astype(float)
             if column in sizes:
@@ -74,7 +78,7 @@ class Table:
 
     def require(self, column: str, good: pd.Series, expected: str) -> None:
         if not good.all():
-            line = good.idxmin()
+            line = good.index.tolist()[good.argmin()]
             cell = self.rows[column][line]
             raise InputError(
                 f"{self.path}, line {line}: {column} is '{'' if pd.isna(cell) else cell}'; it must be {expected}."

@@ -10,7 +10,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxsim.costs import Costs, KernelCosts, builtin_costs, load_costs, pack_costs
+from jaxsim.costs import Costs, DerivedTerms, KernelCosts, builtin_costs, load_costs
 from jaxsim.errors import InputError
 from jaxsim.serving.result import Result
 from jaxsim.serving.scheduler import MAX_LIMIT, Scheduler
@@ -125,6 +125,7 @@ def deploy(
     *,
     costs: str | Path | Costs | None = None,
     use_profile: bool = True,
+    derived_terms: DerivedTerms | None = None,
     quantization: str | None = None,
     kv_cache_dtype: str = "auto",
     tensor_parallel_size: int = 1,
@@ -149,11 +150,9 @@ def deploy(
     """
     model = (model if isinstance(model, ModelShape) else load_model(model)).quantized(quantization, kv_cache_dtype)
     costs = _chosen_costs(model, gpu, costs, tensor_parallel_size)
-    shard = _shard(
-        model,
-        costs if use_profile else dataclasses.replace(pack_costs(costs.gpu), pack=costs.pack),
-        tensor_parallel_size,
-    )
+    if not use_profile:
+        costs = dataclasses.replace(costs, model=None, by_degree={})
+    shard = _shard(model, costs, tensor_parallel_size, derived_terms)
     max_model_len = model.max_model_len if max_model_len is None else max_model_len
     if max_model_len > model.max_model_len:
         raise InputError(
@@ -206,14 +205,14 @@ def _chosen_costs(
     raise InputError("Give either a GPU or its spec sheet (--gpu), or a cost file (--costs), which names its own GPU.")
 
 
-def _shard(model: ModelShape, costs: Costs, tensor_parallel_size: int) -> Shard:
+def _shard(model: ModelShape, costs: Costs, tensor_parallel_size: int, terms: DerivedTerms | None) -> Shard:
     gpu, kernels = costs.gpu, costs.kernels(model, tensor_parallel_size)
     if tensor_parallel_size > gpu.hb_domain_size:
         raise InputError(
             f"Tensor parallelism across HB domains is not modelled, and {gpu.name} has {gpu.hb_domain_size} GPUs in "
             f"one. Lower --tensor-parallel-size {tensor_parallel_size}, or choose a GPU with a larger domain."
         )
-    shard = Shard(model, tensor_parallel_size, kernels, hardware_of(gpu, costs.pack))
+    shard = Shard(model, tensor_parallel_size, kernels, hardware_of(gpu, costs.pack, terms))
     if shard.unmeasured and costs.pack is None and not gpu.has_spec_sheet:
         raise InputError(
             f"Nothing measures {', '.join(shard.unmeasured)} on {gpu.name}, and without its FLOP/s and memory "

@@ -1,6 +1,9 @@
 """Sentences on what in a step's cost was borrowed, scaled or extrapolated."""
 
+import jax
+
 from jaxsim.costs import outside_measured_range
+from jaxsim.costs.median_pack import MedianPack
 from jaxsim.costs.pack.shape import Shape
 from jaxsim.step.hardware import spec_sheet
 from jaxsim.step.operators import ALL_GATHER, ALL_REDUCE
@@ -12,29 +15,42 @@ def cost_notes(shard: Shard, context: int = 1, step_tokens: int = 1, sequences: 
     notes = outside_measured_range(shard.kernels, context, step_tokens, sequences)
     pack, gpus = shard.hardware.source, shard.tensor_parallel_size
     if shard.unmeasured:
-        # What a whole GPU borrows is said once, and not again for each operator.
-        scaled = pack.scaled_to(spec_sheet(shard.hardware.gpu, pack.spec.name)) if _is_scaled(shard) else pack
         notes += _sources(shard)
+        # Under the name of the GPU that was measured, so that `_sources` is not repeated for each operator.
+        pack = pack.scaled_to(spec_sheet(shard.hardware.gpu, pack.spec.name)) if _is_scaled(shard) else pack
         for shape, sizes in _pack_shapes(shard, context, step_tokens, sequences):
-            notes += scaled.notes(shape, **sizes)
+            notes += pack.notes(shape, **sizes)
+    else:
+        pack = shard.hardware.pack
     for kind in (ALL_REDUCE, ALL_GATHER):
-        notes += shard.hardware.pack.collective_notes(kind, gpus)
+        notes += pack.collective_notes(kind, gpus)
     return list(dict.fromkeys(notes))
 
 
 def _is_scaled(shard: Shard) -> bool:
-    gpu, measured = shard.hardware.gpu, shard.hardware.source.spec
-    ours = gpu.name, gpu.bf16_flops_per_s, gpu.memory_bandwidth_bytes_per_s
-    return gpu.has_spec_sheet and ours != (measured.name, measured.flops_per_s["bf16"], measured.hbm_bytes_per_s)
+    hardware, measured = shard.hardware, shard.hardware.source.spec
+    ours = hardware.gpu.name, *jax.device_get((hardware.flops_per_s, hardware.memory_bandwidth_bytes_per_s))
+    return hardware.gpu.has_spec_sheet and ours != (measured.name, measured.flops_per_s, measured.hbm_bytes_per_s)
 
 
 def _sources(shard: Shard) -> list[str]:
     kernels, gpu, source = shard.kernels, shard.hardware.gpu.name, shard.hardware.source.spec.name
     notes = []
     if any(kernels.families.values()):
-        notes.append(f"The profile lacks {', '.join(shard.unmeasured)}; those come from the {source} pack.")
-    if _is_scaled(shard):
+        notes.append(f"The profile lacks {', '.join(shard.unmeasured)}; those come from the pack.")
+    if isinstance(shard.hardware.source, MedianPack):
+        notes.append(
+            f"Nothing was measured on {gpu}: each operator takes the median of the built-in packs, scaled to its spec "
+            'sheet. If it runs the kernels of one of them, name that in the sheet, as in pack = "h100". '
+            f"Further notes are for the nearest, {source}."
+        )
+    elif _is_scaled(shard):
         notes.append(f"The pack is scaled from {source} to the spec sheet of {gpu}, on which it was not measured.")
+    if kernels.moe is None and shard.model.expert_precision in ("mxfp4", "int4"):
+        notes.append(
+            f"{shard.model.expert_precision} experts are priced by kernels that unpack the weights to 16 bits. "
+            "A server with another MoE backend can be several times faster."
+        )
     derived = ["norms, RoPE and activations"] if kernels.layer is None else []
     derived += ["the sampler"] if kernels.head is None else []
     derived += ["cached prefixes"] if kernels.attention.prefill is None else []
@@ -43,7 +59,9 @@ def _sources(shard: Shard) -> list[str]:
     if shard.runs_flash_attention_2:
         derived += mixed
     elif mixed:
-        notes.append("No profile of this attention kernel has mixed batches, so they cost the sum of their parts.")
+        notes.append(
+            f"Not measured with this attention kernel, and priced as the sum of their parts: {'; '.join(mixed)}."
+        )
     if derived:
         notes.append(f"Derived from the work done, and not measured for this model and GPU: {'; '.join(derived)}.")
     return notes
