@@ -82,7 +82,7 @@ class _Columns:
 def _gemm(file: _Columns) -> Converted:
     columns = {"tokens": file.count("m"), "n": file.count("n"), "k": file.count("k")}
     rows = pd.DataFrame(columns).assign(precision=file.precision("gemm_dtype"))
-    # That kernel is a sawtooth in m, and vLLM pads its batches.
+    # On Hopper that kernel is a sawtooth in m, which no rising cost can follow. CUDA graphs pad to aligned sizes.
     return rows, {"fp8_block at an m that is no multiple of 4": (rows.precision == "fp8_block") & (rows.tokens % 4 > 0)}
 
 

@@ -1,9 +1,10 @@
-"""Measured rows, as the fit takes them: a column for each field of the operator's shape and each size, and `time_s`."""
+"""Measured rows, as the fit takes them: a column for each field of the shape, for each size, and for `time_s`."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
@@ -31,24 +32,30 @@ def shapes(operator: str, rows: pd.DataFrame) -> Iterator[tuple[np.ndarray, Shap
         yield np.asarray(positions), OPERATORS[operator].shape(**fields), sizes
 
 
-def by_row(operator: str, rows: pd.DataFrame, function: Callable[..., Any]) -> ByRow:
-    """`function(shape, *sizes)`, in the order of the rows."""
+def by_row(operator: str, rows: pd.DataFrame, function: Callable[..., Any]) -> Any:
+    """`function(shape, *sizes)`, which gives an array or a tuple of them, in the order of the rows."""
     parts = [(positions, function(shape, *sizes)) for positions, shape, sizes in shapes(operator, rows)]
     positions, values = zip(*parts, strict=True)
-    return np.concatenate(values)[np.argsort(np.concatenate(positions))]
+    order = np.argsort(np.concatenate(positions))
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[order], *values)
 
 
 def work_in_seconds(operator: str, rows: pd.DataFrame, spec: SpecSheet) -> Work:
     """Each term at the GPU's peak rate."""
 
-    def seconds(shape: Shape, *sizes: np.ndarray) -> list[np.ndarray]:
+    def seconds(shape: Shape, *sizes: np.ndarray) -> Work:
         work = OPERATORS[operator].work(shape, *sizes)
-        rates: Any = 1, spec.hbm_bytes_per_s, peak_flops_per_s(shape.kernel_precision, spec)
-        widths[:] = [basis.shape[-1] for basis in work]
-        return np.concatenate([basis / rate for basis, rate in zip(work, rates, strict=True)], axis=-1)
+        rates: Any = 1, 1, spec.hbm_bytes_per_s, peak_flops_per_s(shape.kernel_precision, spec)
+        return Work(
+            *(np.broadcast_to(b / rate, (len(sizes[0]), b.shape[-1])) for b, rate in zip(work, rates, strict=True))
+        )
 
-    widths: list[int] = []
-    return Work(*np.split(by_row(operator, rows, seconds), np.cumsum(widths)[:-1], axis=-1))
+    return by_row(operator, rows, seconds)
+
+
+def roofline_s(work_s: Work) -> ByRow:
+    """From `work_in_seconds`."""
+    return np.maximum(work_s.bytes[:, 0], work_s.flops[:, 0])
 
 
 def predicted_s(pack: GpuPack, operator: str, rows: pd.DataFrame) -> ByRow:

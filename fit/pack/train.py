@@ -1,7 +1,6 @@
 """Fitting one operator's correction with optax."""
 
 import dataclasses
-import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import pandas as pd
 from jaxtyping import Array, Float, Int
 
 from jaxsim.costs.pack import OPERATORS, SpecSheet
-from jaxsim.costs.pack.correction import Correction, Layers, network
+from jaxsim.costs.pack.correction import Correction, Layers, Range, network
 from jaxsim.costs.pack.work import Work
 from jaxsim.fit.pack.rows import by_row, shape_columns, shapes, work_in_seconds
 
@@ -21,23 +20,24 @@ from jaxsim.fit.pack.rows import by_row, shape_columns, shapes, work_in_seconds
 class Training(NamedTuple):
     width: int
     steps: int
-    learning_rate: float = 0.02
-    weight_decay: float = 0.01
-    prior: float = 1e-4  # Pulls each term to its first guess, so that a term that no row needs stays plausible.
+    weight_decay: float = 0.03
+    prior: float = 1e-3
 
 
 TRAINING = {
-    "gemm": Training(width=48, steps=3000),
-    "prefill": Training(width=40, steps=3000),
-    "decode": Training(width=40, steps=3000),
-    "mla_prefill": Training(width=12, steps=1000),
-    "mla_decode": Training(width=12, steps=1000),
-    "moe": Training(width=40, steps=3000),
+    "gemm": Training(width=48, steps=8000, weight_decay=0.01, prior=1e-4),
+    "prefill": Training(width=48, steps=5000),
+    "decode": Training(width=48, steps=5000),
+    "mla_prefill": Training(width=12, steps=2000),
+    "mla_decode": Training(width=12, steps=2000),
+    "moe": Training(width=40, steps=4000, weight_decay=0.3, prior=2e-3),
 }
 
+_LEARNING_RATE = 0.02
 _SHAPES_A_STEP = 128
 _ROWS_A_SHAPE = 8
 _NOISE = 0.02  # The loss is quadratic in relative errors below this and linear above, so outliers pull little.
+_FIRST_GUESS_SHARE = 0.3
 _DECIMALS = 3  # Of stored weights.
 
 
@@ -56,13 +56,11 @@ def fit_correction(operator: str, rows: pd.DataFrame, spec: SpecSheet) -> Correc
     columns = shape_columns(operator, rows)
     rows = rows.sort_values(columns, ignore_index=True)
     features = by_row(operator, rows, lambda shape, *_: shape.features())
-    numbers = rows[[*columns, *OPERATORS[operator].sizes]].select_dtypes("number")
     unfitted = Correction(
         layers=(),
         gpu=spec.name,
-        precisions=tuple(sorted({shape.kernel_precision for _, shape, _ in shapes(operator, rows)})),
         feature_ranges=tuple(zip(features.min(axis=0).tolist(), features.max(axis=0).tolist(), strict=True)),
-        measured=tuple((name, float(numbers[name].min()), float(numbers[name].max())) for name in numbers),
+        measured=_measured_ranges(operator, rows),
     )
     inputs = by_row(operator, rows, lambda shape, *_: unfitted.inputs(shape, shape.kernel_precision))
     time_s, by_shape = rows.time_s.to_numpy(), rows.groupby(columns).time_s
@@ -75,6 +73,17 @@ def fit_correction(operator: str, rows: pd.DataFrame, spec: SpecSheet) -> Correc
     start = _first_layers([inputs.shape[1], training.width, training.width, work.corrections])
     layers = _descend(start, jax.tree.map(_padded, data), len(rows), training)
     return dataclasses.replace(unfitted, layers=tuple(np.asarray(layer, float).round(_DECIMALS) for layer in layers))
+
+
+def _measured_ranges(operator: str, rows: pd.DataFrame) -> tuple[Range, ...]:
+    tables = [
+        pd.DataFrame(shape.dimensions() | dict(zip(OPERATORS[operator].sizes, sizes, strict=True))).assign(
+            time_s=rows.time_s.to_numpy()[positions], precision=shape.kernel_precision
+        )
+        for positions, shape, sizes in shapes(operator, rows)
+    ]
+    ends = pd.concat(tables).melt("precision").groupby(["precision", "variable"]).value.agg(["min", "max"])
+    return tuple(Range(*row) for row in ends.reset_index().to_numpy().tolist())
 
 
 def _padded(column: np.ndarray) -> np.ndarray:
@@ -95,20 +104,25 @@ def _loss(layers: Layers, data: _Rows, picked: Int[Array, "shapes rows"], prior:
     corrections = network(layers, data.inputs[picked[:, :1]])  # Once for each shape, which is most of the work.
     work = Work(*(basis[picked] for basis in data.work))
     error = jnp.log(work.time_s(corrections, 1.0, 1.0) + data.other[picked])
-    return jnp.sqrt(error**2 + _NOISE**2).mean() + prior * (corrections**2).mean()
+    # A term that a shape's rows do not pin down follows the other shapes, and failing that its first guess.
+    spread = corrections.var(axis=0).mean() + _FIRST_GUESS_SHARE * (corrections**2).mean()
+    return jnp.sqrt(error**2 + _NOISE**2).mean() + prior * spread
 
 
-@functools.partial(jax.jit, static_argnames="training")
+@jax.jit
 def _descend(layers: Layers, data: _Rows, rows: int, training: Training) -> Layers:
-    schedule = optax.warmup_cosine_decay_schedule(0, training.learning_rate, training.steps // 20, training.steps)
-    optimiser = optax.adamw(lambda step: jnp.float32(schedule(step)), b2=0.99, weight_decay=training.weight_decay)
+    by_percent = optax.warmup_cosine_decay_schedule(0, _LEARNING_RATE, warmup_steps=5, decay_steps=100)
+    optimiser = optax.adamw(
+        lambda count: jnp.float32(by_percent(100 * count / training.steps)), b2=0.99, weight_decay=training.weight_decay
+    )
 
-    def step(carry: Any, draws: Float[Array, "shapes 1+rows"]) -> tuple[Any, None]:
+    def step(count: Array, carry: Any) -> Any:
         layers, state = carry
+        key = jax.random.fold_in(jax.random.key(0), count)
+        draws = jax.random.uniform(key, (_SHAPES_A_STEP, 1 + _ROWS_A_SHAPE), jnp.float32)
         leader = (draws[:, :1] * rows).astype(jnp.int32)
         picked = data.first_of_shape[leader] + (draws[:, 1:] * data.rows_of_shape[leader]).astype(jnp.int32)
         updates, state = optimiser.update(jax.grad(_loss)(layers, data, picked, training.prior), state, layers)
-        return (optax.apply_updates(layers, updates), state), None
+        return optax.apply_updates(layers, updates), state
 
-    draws = jax.random.uniform(jax.random.key(0), (training.steps, _SHAPES_A_STEP, 1 + _ROWS_A_SHAPE), jnp.float32)
-    return jax.lax.scan(step, (layers, optimiser.init(layers)), draws)[0][0]
+    return jax.lax.fori_loop(0, training.steps, step, (layers, optimiser.init(layers)))[0]

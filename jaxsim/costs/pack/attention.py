@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsim.costs.monotone import Basis, Sizes
+from jaxsim.costs.monotone import Basis, Sizes, join
 from jaxsim.costs.pack.shape import Shape
 from jaxsim.costs.pack.work import Work, stretches, terms
 from jaxsim.specs.precision import BYTES_PER_ELEMENT, BYTES_PER_WEIGHT, Precision
 
-_TILE_QUERIES = 64  # A shorter chunk still multiplies a whole tile of queries by every cached key.
+_TILE_QUERIES = 128  # A shorter chunk still multiplies a whole tile of queries by every cached key.
 _KEY_KNOTS = (0, 16, 64, 128, 256, 512, 1024, 2048, 4096)
 _SEQUENCE_KNOTS = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256)
+_SPLIT_KNOTS = (32, 64, 128, 256, 512)
 _NO_WINDOW = 2.0**40
 
 
@@ -46,9 +47,9 @@ class AttentionShape(Shape):
     def features(self) -> Basis:
         group = np.divide(self.heads, self.kv_heads)
         narrowness = np.where(self.window, 2**14 / np.clip(self.window, 1, 2**14), 1)
-        # Kernels pad heads and groups to powers of 2, so the padding is a feature of its own.
+        # Kernels pad heads and groups to powers of 2, and some split a context only if its heads are grouped.
         sizes = np.log2(terms(self.heads, self.kv_heads, group, self.head_size, narrowness, 1 + np.sign(self.window)))
-        return np.concatenate([sizes, -sizes[..., 2:4] % 1], axis=-1)
+        return join(sizes, -sizes[..., 2:4] % 1, terms(group == 1))
 
     def unit(self) -> _Unit:
         width = np.multiply(self.heads, self.head_size, dtype=float)
@@ -112,12 +113,14 @@ def prefill_work(shape: AttentionShape | MlaShape, tokens: Sizes, cached: Sizes,
     cached_bytes = chunks * cached * unit.kv_bytes
     token_bytes = unit.activation_bytes + unit.kv_bytes
     return Work(
-        fixed_s=terms(
+        launch_s=terms(
             1e-5,
             *(1e-6 * start for start in tile_starts[1:]),
-            *(1e-8 * part for part in stretches(keys, _KEY_KNOTS[::2])),  # One tile of queries walks all its keys.
+            *(3e-9 * part for part in stretches(keys, (0, 64, 256))[:-1]),
             *(3e-8 * part for part in stretches(chunks, _SEQUENCE_KNOTS[1::2])),
         ),
+        # The last tile of queries walks all its keys, on one multiprocessor.
+        serial_s=terms(1e-6, 3e-11 * keys * unit.prefill_pair_flops / shape.heads, 1e-11 * chunks * token_bytes),
         bytes=terms(
             cached_bytes,
             *(0.5 * token_bytes * part for part in stretches(chunks * tokens, (0, 256, 2048, 16384))),
@@ -127,23 +130,30 @@ def prefill_work(shape: AttentionShape | MlaShape, tokens: Sizes, cached: Sizes,
             0.4 * flops,
             0.4 * expansion_flops,
             *(0.1 * pair_flops * pairs for pairs in near_pairs),
-            *(0.2 * pair_flops * _TILE_QUERIES**2 * start for start in tile_starts),
-            *(pair_flops * _TILE_QUERIES * part for part in stretches(tokens, _KEY_KNOTS[::2])),
+            *(0.05 * pair_flops * _TILE_QUERIES**2 * start for start in tile_starts),
+            *(0.5 * pair_flops * _TILE_QUERIES * part for part in stretches(tokens, _KEY_KNOTS[::2])),
         ),
     )
 
 
-def decode_work(shape: AttentionShape | MlaShape, decodes: Sizes, context_sum: Sizes, context_max: Sizes) -> Work:
-    """`bytes` and `flops` are proportional to `context_sum`, so the time is affine in both contexts."""
+def decode_work(
+    shape: AttentionShape | MlaShape, decodes: Sizes, context_sum: Sizes, context_max: Sizes, *, as_line: bool = False
+) -> Work:
+    """`as_line` gives what the time tends to at long contexts, which is affine in both of them."""
     unit = shape.unit()
     kv_bytes, flops = context_sum * unit.kv_bytes, context_sum * unit.decode_pair_flops
-    per_decode_s = 2e-8 + unit.activation_bytes * 5e-12
+    decode_s = 2e-8 + unit.activation_bytes * 5e-12
+    by_decodes = [decode_s * part for part in stretches(decodes, _SEQUENCE_KNOTS[1:])]
+    # Past one tile of keys the kernel splits a context over the GPU, and launches another to combine the parts.
+    splits = [1 if as_line else np.clip(context_max / knot - 1, 0, 1) for knot in _SPLIT_KNOTS]
     return Work(
-        fixed_s=terms(
+        launch_s=terms(
             1e-5,
-            *(per_decode_s * part for part in stretches(decodes, _SEQUENCE_KNOTS[1:])),
+            *(0.5 * part_s for part_s in by_decodes),
+            *(part_s * split for split in splits for part_s in (5e-7, 0.1 * decode_s * np.minimum(decodes, 16))),
             *(1e-10 * context_max * (decodes > knot) for knot in _SEQUENCE_KNOTS[:-2]),
         ),
+        serial_s=terms(1e-7, *by_decodes[3:]) * (not as_line),  # A tile for each decode, however short its context.
         bytes=terms(kv_bytes, 0.1 * kv_bytes),
         flops=terms(flops, 3 * flops),
     )

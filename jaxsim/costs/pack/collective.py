@@ -19,11 +19,16 @@ def ring_share(kind: str, gpus: Any) -> Any:
     return COLLECTIVES[kind] * (gpus - 1) / gpus
 
 
+def least_link_bytes(kind: str, tensor_bytes: Any) -> Any:
+    """The tensor with which a ring would match the fastest possible: one pass, if the switch does the sums."""
+    return tensor_bytes / COLLECTIVES[kind]
+
+
 class Collective(eqx.Module):
     """`hops · link latency + ring bytes / (efficiency · link bandwidth)`.
 
-    Bytes are those of the whole tensor, as nccl-tests counts them, and are host arrays. The GPUs, which need not be
-    a whole number, and the link's numbers may be traced.
+    It never beats the link. Bytes are those of the whole tensor, as nccl-tests counts them, and are host arrays. The
+    GPUs, which need not be a whole number, and the link's numbers may be traced.
     """
 
     kind: str = eqx.field(static=True)
@@ -47,7 +52,8 @@ class Collective(eqx.Module):
         return self.hops(gpus) * link_latency_s + sent_bytes / link_bytes_per_s
 
     def _link_bytes(self, tensor_bytes: Sizes, gpus: Any) -> Times:
-        return _interpolate(gpus, self.gpu_counts, [curve(tensor_bytes) for curve in self.link_bytes])
+        fitted = _interpolate(gpus, self.gpu_counts, [curve(tensor_bytes) for curve in self.link_bytes])
+        return fitted + _positive_part(least_link_bytes(self.kind, tensor_bytes) - fitted)
 
 
 def _positive_part(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """The learned part of an operator's cost: a small network from its shape to the weights of its work."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
@@ -8,38 +8,54 @@ from jaxtyping import Float
 
 from jaxsim.costs.monotone import Basis, join
 from jaxsim.costs.pack.shape import Shape
+from jaxsim.specs import Precision
 
 Layers = tuple[Float[Any, "_inputs _outputs"], ...]  # Each matrix has its bias in the last row.
 
 _LOG_BOUND = 8  # Keeps every time finite, whatever the weights.
 
 
+class Range(NamedTuple):
+    """What the rows of one precision cover in one dimension, in one size, or in `time_s`."""
+
+    precision: Precision
+    name: str
+    low: float
+    high: float
+
+
 class Correction(eqx.Module):
-    """It never sees a size, so it cannot spoil monotony. Past the measured shapes it keeps its value at their edge."""
+    """It sees no size, so it cannot make a time fall. Past the measured shapes it keeps its value at their edge."""
 
     layers: Layers
     gpu: str = eqx.field(static=True)  # Where it was measured.
-    precisions: tuple[str, ...] = eqx.field(static=True)
     feature_ranges: tuple[tuple[float, float], ...] = eqx.field(static=True)
-    measured: tuple[tuple[str, float, float], ...] = eqx.field(static=True)  # Each dimension's and size's range.
+    measured: tuple[Range, ...] = eqx.field(static=True)
 
-    def inputs(self, shape: Shape, precision: str) -> Basis:
+    @property
+    def precisions(self) -> list[Precision]:
+        return sorted({each.precision for each in self.measured})
+
+    def inputs(self, shape: Shape, precision: Precision) -> Basis:
         """The features, from -1 to 1, and a flag for each precision."""
         low, high = np.transpose(self.feature_ranges)
         scaled = (2 * shape.features().clip(low, high) - low - high) / np.where(high > low, high - low, 1)
         return join(scaled, np.array([float(each == precision) for each in self.precisions]))
 
-    def __call__(self, shape: Shape, precision: str) -> Float[Any, "*rows corrections"]:
+    def __call__(self, shape: Shape, precision: Precision) -> Float[Any, "*rows corrections"]:
         return network(self.layers, self.inputs(shape, precision))
 
-    def outside(self, values: dict[str, Any]) -> list[str]:
+    def outside(self, precision: Precision, values: dict[str, Any]) -> list[str]:
         """A phrase for each of the named values that lies outside what was measured."""
-        return [
-            f"{name} {np.max(values[name]):,.10g} (measured: {low:,.10g}"
-            + (f" to {high:,.10g})" if high > low else ")")
-            for name, low, high in self.measured
-            if name in values and np.any((values[name] < low) | (values[name] > high))
-        ]
+        phrases = []
+        for measured, name, low, high in self.measured:
+            if measured == precision and name in values and np.any((values[name] < low) | (values[name] > high)):
+                span = f"{low:,.10g} to {high:,.10g}" if high > low else f"{low:,.10g}"
+                phrases.append(f"{name} {np.max(values[name]):,.10g} (measured: {span})")
+        return phrases
+
+    def shortest_s(self, precision: Precision) -> float:
+        return next(each.low for each in self.measured if (each.precision, each.name) == (precision, "time_s"))
 
 
 def network(layers: Layers, inputs: Float[Any, "*rows inputs"]) -> Float[Any, "*rows corrections"]:

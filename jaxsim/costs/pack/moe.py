@@ -40,7 +40,8 @@ class MoeShape(Shape):
 
     def features(self) -> Basis:
         width, local_experts = np.divide(self.intermediate_size, self.tp), np.divide(self.experts, self.ep)
-        sizes = self.hidden_size, width, local_experts, self.experts_per_token, self.ep
+        # With the hidden size too, a dozen measured models can be told apart, and new ones are predicted worse.
+        sizes = width, local_experts, self.experts_per_token, self.ep
         return terms(*(np.log2(size) for size in sizes), self.skew)
 
     def expert_weights(self) -> Any:
@@ -58,12 +59,13 @@ def moe_work(shape: MoeShape, tokens: Sizes) -> Work:
     fewest_active = np.minimum(tokens, 1) * np.maximum(shape.experts_per_token / shape.ep, 1)
     active = [
         fewest_active,
-        local_experts * np.minimum(load, 1),
+        *(local_experts * np.minimum(share * load, 1) for share in (1, np.sqrt(shape.ep), shape.ep)),
         *(local_experts * -np.expm1(-popularity * load) for popularity in _POPULARITIES),
     ]
     assignments = [local_experts * part for part in stretches(load, _LOAD_KNOTS)]
     return Work(
-        fixed_s=terms(2e-5, *(1e-6 * np.clip(tokens / knot - 1, 0, 3) for knot in _TOKEN_KNOTS)),
+        launch_s=terms(2e-5, *(1e-6 * np.clip(tokens / knot - 1, 0, 3) for knot in _TOKEN_KNOTS)),
+        serial_s=terms(2e-9 * (shape.hidden_size + shape.intermediate_size / shape.tp)),  # One tile of each GEMM.
         bytes=terms(
             expert_bytes * fewest_active,
             *(0.15 * expert_bytes * each for each in active),

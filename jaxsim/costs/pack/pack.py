@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from jaxsim.costs.costs import Provenance
-from jaxsim.costs.pack.attention import AttentionShape, MlaShape
+from jaxsim.costs.pack.attention import AttentionShape, MlaShape, decode_work
 from jaxsim.costs.pack.collective import COLLECTIVES, Collective
 from jaxsim.costs.pack.correction import Correction
 from jaxsim.costs.pack.gemm import GemmShape
@@ -17,10 +17,13 @@ from jaxsim.costs.pack.operators import OPERATORS
 from jaxsim.costs.pack.precision import kernels_for, peak_flops_per_s
 from jaxsim.costs.pack.shape import Shape
 from jaxsim.costs.pack.spec_sheet import SpecSheet
-from jaxsim.costs.pack.work import Times
+from jaxsim.costs.pack.work import Times, Work
 from jaxsim.errors import InputError
+from jaxsim.specs import Precision
 
 _PROBE_TOKENS = 2.0**20  # Any number gives the same slopes; a large one loses no digits to the constant.
+_NARROW_WINDOW = 512
+_SHORT_KERNEL_S = 150e-6  # Small batches take less than this, so a profile without such rows misses them.
 
 
 class PackError(NamedTuple):
@@ -72,19 +75,21 @@ class GpuPack(eqx.Module):
     def decode_coefficients(self, shape: AttentionShape | MlaShape, decodes: ArrayLike) -> Float[Any, "*rows 3"]:
         """a, b and c, for attention that takes `a + b·(sum of contexts) + c·(longest context)`.
 
-        Under a sliding window, a context counts only up to the window. None of the three falls as decodes are added.
+        It is the line that the fitted curve tends to from about 1,000 tokens of context. Under a sliding window a
+        context counts only up to the window, and a narrow window counts as full. None of the three falls as decodes
+        are added.
         """
-        operator = "mla_decode" if isinstance(shape, MlaShape) else "decode"
+        decodes = np.asarray(decodes, float)[..., None]
+        operator, window = ("mla_decode", 0) if isinstance(shape, MlaShape) else ("decode", shape.window)
+        if 0 < window <= _NARROW_WINDOW:
+            return self.time_s(operator, shape, decodes, decodes * window, window) * np.array([1, 0, 0])
         _, context_sum, context_max = _PROBE_TOKENS * np.eye(3)
-        probes_s = self.time_s(operator, shape, np.asarray(decodes)[..., None], context_sum, context_max)
+        probes_s = self._price(operator, shape, decode_work(shape, decodes, context_sum, context_max, as_line=True))
         return (probes_s - probes_s[..., :1] * np.array([0, 1, 1])) / np.array([1, _PROBE_TOKENS, _PROBE_TOKENS])
 
     def time_s(self, operator: str, shape: Shape, *sizes: ArrayLike) -> Times:
         """Any of `OPERATORS`, at the sizes that it names."""
-        correction, precision = self._kernel(operator, shape)
-        work = OPERATORS[operator].work(shape, *(np.asarray(size, float) for size in sizes))
-        flops_per_s = peak_flops_per_s(shape.kernel_precision, self.spec)
-        return work.time_s(correction(shape, precision), self.spec.hbm_bytes_per_s, flops_per_s)
+        return self._price(operator, shape, OPERATORS[operator].work(shape, *(np.asarray(s, float) for s in sizes)))
 
     def collective(self, kind: str, gpus: int) -> Collective:
         """One of `COLLECTIVES`. vLLM leaves the all-reduce to NCCL on more GPUs than its own kernel serves."""
@@ -115,8 +120,10 @@ class GpuPack(eqx.Module):
                 notes.append(f"{subject} is scaled by roofline from {precision} on {correction.gpu}.")
             elif correction.gpu != self.spec.name:
                 notes.append(f"{subject} is scaled from {correction.gpu}, as {self.spec.name} has no profile of it.")
-            if outside := correction.outside(shape.dimensions() | largest_sizes):
+            if outside := correction.outside(precision, shape.dimensions() | largest_sizes):
                 notes.append(f"{subject} is extrapolated to {' and '.join(outside)}.")
+            if (shortest_s := correction.shortest_s(precision)) > _SHORT_KERNEL_S:
+                notes.append(f"{subject} is extrapolated below {shortest_s * 1e6:.0f} us, its shortest usable row.")
         return notes
 
     def collective_notes(self, kind: str, gpus: int) -> list[str]:
@@ -131,11 +138,16 @@ class GpuPack(eqx.Module):
             notes.append(f"{kind} is extrapolated to {gpus} GPUs (measured: {low} to {high}).")
         return notes
 
-    def _kernel(self, operator: str, shape: Shape) -> tuple[Correction, str]:
+    def _price(self, operator: str, shape: Shape, work: Work) -> Times:
+        correction, precision = self._kernel(operator, shape)
+        flops_per_s = peak_flops_per_s(shape.kernel_precision, self.spec)
+        return work.time_s(correction(shape, precision), self.spec.hbm_bytes_per_s, flops_per_s)
+
+    def _kernel(self, operator: str, shape: Shape) -> tuple[Correction, Precision]:
         """The correction to use, and the precision to ask it for."""
         for precision in kernels_for(shape.kernel_precision, self.spec):
             if measured := [each for each in self.corrections.get(operator, ()) if precision in each.precisions]:
-                return min(measured, key=lambda each: len(each.outside(shape.dimensions()))), precision
+                return min(measured, key=lambda each: len(each.outside(precision, shape.dimensions()))), precision
         raise InputError(
             f"The {self.spec.name} pack has no {OPERATORS[operator].title} that can stand for "
             f"{shape.kernel_precision}. Fit it again over a built-in pack."

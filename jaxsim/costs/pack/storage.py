@@ -11,7 +11,8 @@ import numpy as np
 from jaxsim.costs.costs import Provenance
 from jaxsim.costs.curve import Curve
 from jaxsim.costs.pack.collective import Collective
-from jaxsim.costs.pack.correction import Correction
+from jaxsim.costs.pack.correction import Correction, Range
+from jaxsim.costs.pack.operators import OPERATORS
 from jaxsim.costs.pack.pack import GpuPack, PackError, PackRecord
 from jaxsim.costs.pack.spec_sheet import SpecSheet
 from jaxsim.errors import InputError
@@ -37,8 +38,8 @@ def pack_from_json(document: Any, source: str | Path) -> GpuPack:
             "Upgrade jaxsim, or fit the pack again."
         )
     try:
-        return _pack(**document["pack"])
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        return _checked(_pack(**document["pack"]))
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise InputError(f"{source} is a damaged pack ({error!r}). Fit it again.") from error
 
 
@@ -64,9 +65,25 @@ def _pack(spec: Any, corrections: Any, collectives: Any, record: Any) -> GpuPack
     )
 
 
-def _correction(layers: Any, gpu: str, precisions: Any, feature_ranges: Any, measured: Any) -> Correction:
-    ranges = tuple(map(tuple, feature_ranges)), tuple(map(tuple, measured))
-    return Correction(tuple(map(_finite, layers)), gpu, tuple(precisions), *ranges)
+def _checked(pack: GpuPack) -> GpuPack:
+    """Evaluate every part once, so that a wrong number of weights fails here and not in a simulation."""
+    numbers = [pack.collective_s(kind, 1, each.gpu_counts[-1]) for kind, each in pack.collectives.items()]
+    for name, stack in pack.corrections.items():
+        _, shape_type, sizes, work = OPERATORS[name]
+        shape = shape_type(*(1 for each in dataclasses.fields(shape_type) if each.default is dataclasses.MISSING))
+        for correction in stack:
+            corrections, ones = correction(shape, correction.precisions[0]), work(shape, *np.ones(len(sizes)))
+            if len(corrections) != ones.corrections:
+                raise ValueError(f"{name} has {len(corrections)} terms, not {ones.corrections}")
+    numbers += [pack.spec.flops_per_s["bf16"], pack.spec.hbm_bytes_per_s, pack.spec.link_bytes_per_s]
+    if not (_finite(numbers) > 0).all():
+        raise ValueError("a rate or a time is not positive")
+    return pack
+
+
+def _correction(layers: Any, gpu: str, feature_ranges: Any, measured: Any) -> Correction:
+    ranges = tuple(Range(*each) for each in measured)
+    return Correction(tuple(map(_finite, layers)), gpu, tuple(map(tuple, feature_ranges)), ranges)
 
 
 def _collective(kind: str, gpu: str, gpu_counts: Any, measured_hops: Any, link_bytes: Any) -> Collective:

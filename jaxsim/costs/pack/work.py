@@ -21,7 +21,8 @@ class Work(NamedTuple):
     guesses at the right order of magnitude, for the fit to weigh.
     """
 
-    fixed_s: Basis  # Launches and serial stretches, which more bandwidth or arithmetic does not shorten.
+    launch_s: Basis  # Added to the rest. More bandwidth or arithmetic does not shorten it.
+    serial_s: Basis  # Nor this, but it overlaps with moving bytes and with arithmetic.
     bytes: Basis
     flops: Basis
 
@@ -30,28 +31,25 @@ class Work(NamedTuple):
         """How many numbers `time_s` takes: one a term, and the sharpness of the roofline's ridge."""
         return sum(basis.shape[-1] for basis in self) + 1
 
-    def roofline_s(self, hbm_bytes_per_s: ArrayLike, flops_per_s: ArrayLike) -> Times:
-        return np.maximum(self.bytes[..., 0] / hbm_bytes_per_s, self.flops[..., 0] / flops_per_s)
-
     def time_s(self, corrections: Float[Any, "*#rows corrections"], hbm_bytes_per_s: Any, flops_per_s: Any) -> Times:
-        """Never less than `roofline_s`, and never falling as a size grows, whatever the log `corrections`."""
+        """Never below the roofline, and never falling as a size grows, whatever the log `corrections`."""
         sums, start = [], 0
         for basis in self:
             factors = np.e ** corrections[..., start : start + basis.shape[-1]]
             # The first factor is common to the others, so a term that no row reached follows its neighbours.
             sums.append((basis[..., 0], factors[..., 0], (factors[..., 1:] * basis[..., 1:]).sum(axis=-1)))
             start += basis.shape[-1]
-        (launch_s, scale, serial_s), *rest = sums
-        moved, multiplied = (least + common * extra for least, common, extra in rest)
+        launch_s, serial_s = (common * (first + others) for first, common, others in sums[:2])
+        moved, multiplied = (least + common * others for least, common, others in sums[2:])
         sharpness = 1 + 4 / (1 + np.e ** -corrections[..., -1])
-        return scale * (launch_s + serial_s) + _overlap(moved / hbm_bytes_per_s, multiplied / flops_per_s, sharpness)
+        return launch_s + _overlap([serial_s, moved / hbm_bytes_per_s, multiplied / flops_per_s], sharpness)
 
 
-def _overlap(memory_s: Times, compute_s: Times, sharpness: Any) -> Times:
-    """A norm between the sum, at a sharpness of 1, and the larger of the two."""
-    memory_s, compute_s = memory_s + 1e-20, compute_s + 1e-20  # No work must not give 0/0.
-    both_s = memory_s + compute_s
-    return both_s * ((memory_s / both_s) ** sharpness + (compute_s / both_s) ** sharpness) ** (1 / sharpness)
+def _overlap(parts_s: list[Times], sharpness: Any) -> Times:
+    """A norm between the sum, at a sharpness of 1, and the largest."""
+    parts_s = [part_s + 1e-20 for part_s in parts_s]  # No work must not give 0/0.
+    sum_s = sum(parts_s)
+    return sum_s * sum((part_s / sum_s) ** sharpness for part_s in parts_s) ** (1 / sharpness)
 
 
 def terms(*columns: ArrayLike) -> Basis:

@@ -1,0 +1,105 @@
+"""The built-in packs' held-out errors, beside a random forest's and a plain roofline's on the same rows.
+
+    python benchmarks/pack_accuracy.py PROFILES
+
+PROFILES holds the folders `aiconfigurator` and `llmservingsim`.
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn.ensemble import RandomForestRegressor
+
+from jaxsim.costs import Provenance
+from jaxsim.costs.pack import OPERATORS, AttentionShape, GpuPack, PackError, load_pack
+from jaxsim.costs.pack.collective import COLLECTIVES, ring_share
+from jaxsim.fit.pack import read_rows
+from jaxsim.fit.pack.fit import laid_over
+from jaxsim.fit.pack.holdout import held_out_errors, summarise
+from jaxsim.fit.pack.projections import with_projections
+from jaxsim.fit.pack.rows import roofline_s, shape_columns, work_in_seconds
+from jaxsim.specs import load_gpu, load_model
+
+LONG_CONTEXT = 1024
+CACHED_PROFILES = {"rtxpro6000-llama-3.1-8b": "Meta-Llama-3.1-8B", "rtxpro6000-qwen3-30b-a3b": "Qwen3-30B-A3B"}
+
+
+def forest(train: pd.DataFrame, test: pd.DataFrame) -> np.ndarray:
+    """On the profile's own columns, and the logarithm of the time."""
+    features = pd.get_dummies(pd.concat([train, test]).drop(columns=["time_s", "other_s"], errors="ignore"))
+    model = RandomForestRegressor(30, max_samples=min(len(train), 40_000), random_state=0)
+    return np.exp(model.fit(features[: len(train)], np.log(train.time_s)).predict(features[len(train) :]))
+
+
+def roofline(pack: GpuPack, part: str, _: pd.DataFrame, test: pd.DataFrame) -> np.ndarray:
+    """Peak rates and nothing fitted, but for MLA's projections. Collectives are rings."""
+    if part != "collectives":
+        return roofline_s(work_in_seconds(part, test, pack.spec)) + test.get("other_s", 0.0)
+    shares = np.array([ring_share(kind, gpus) for kind, gpus in zip(test.kind, test.gpus, strict=True)])
+    hops = test.kind.map(COLLECTIVES) * (test.gpus - 1)
+    return hops * pack.spec.link_latency_s + shares * test["bytes"] / pack.spec.link_bytes_per_s
+
+
+def decode_line(pack: GpuPack, train: pd.DataFrame, test: pd.DataFrame) -> pd.Series:
+    """What the engine uses in place of the fitted curve."""
+    alone = laid_over(GpuPack(pack.spec, {}, {}, pack.record), "decode", train)
+    columns, times_s = shape_columns("decode", test), []
+    for values, rows in test.groupby(columns):
+        shape = AttentionShape(**dict(zip(columns, values, strict=True)))
+        constant, per_sum, per_max = alone.decode_coefficients(shape, rows.decodes.to_numpy()).T
+        times_s.append(constant + per_sum * rows.context_sum + per_max * rows.context_max)
+    return pd.concat(times_s)
+
+
+def print_row(*cells: str | PackError) -> None:
+    texts = [cell if isinstance(cell, str) else f"{cell.median_percent:.1f} / {cell.p90_percent:.0f}" for cell in cells]
+    print(f"| {' | '.join(texts)} |", flush=True)
+
+
+def print_header(*names: str) -> None:
+    print()
+    print_row(*names)
+    print_row(*["---"] * len(names))
+
+
+def compare(folders: list[Path]) -> None:
+    print_header("GPU", "Operator", "Rows", "Pack", "Forest", "Roofline")
+    lines = {}
+    for folder in folders:
+        gpu = load_gpu(folder.name)
+        pack, measured = load_pack(gpu.name), read_rows([folder], gpu, Provenance([], {}, {}, []))
+        for part, rows in measured.items():
+            rows, ours = with_projections(pack, part, rows), pack.record.held_out[part]
+            others = [summarise(held_out_errors(part, rows, each)) for each in (forest, partial(roofline, pack, part))]
+            assert {other.rows for other in others} == {ours.rows}, "The pack was fitted to other rows. Refit it."
+            title = OPERATORS[part].title if part in OPERATORS else part
+            print_row(gpu.name, title, f"{ours.rows:,}", ours, *others)
+        errors = held_out_errors("decode", measured["decode"], partial(decode_line, pack))
+        lines[gpu.name] = errors, errors[measured["decode"].context_max >= LONG_CONTEXT]
+    print_header("Decode attention as a line", *lines)
+    for index, title in enumerate(["All contexts", f"Contexts from {LONG_CONTEXT:,}"]):
+        print_row(title, *(summarise(errors[index]) for errors in lines.values()))
+
+
+def check_cached_prefill(profiles: Path) -> None:
+    """No pack was fitted to a cached prefix, or to these files."""
+    print_header("Prefill over cached tokens", "Rows", "Error", "Median bias")
+    for folder, name in CACHED_PROFILES.items():
+        model = load_model(name)
+        for gpus in (1, 2):
+            rows = pd.read_csv(profiles / folder / f"tp{gpus}" / "attention.csv").query("n_decode == 0 < kv_prefill")
+            shape = AttentionShape(model.heads // gpus, model.local_kv_heads(gpus), model.head_dim)
+            errors = 1e6 * load_pack("rtxpro6000").prefill_s(shape, rows.prefill_chunk, rows.kv_prefill) / rows.time_us
+            print_row(f"{name}, TP {gpus}", str(len(rows)), summarise(errors - 1), f"{errors.median() - 1:+.0%}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("profiles", type=Path)
+    profiles = parser.parse_args().profiles
+    print("Absolute error in percent: median / p90.")
+    compare(sorted((profiles / "aiconfigurator").iterdir()))
+    check_cached_prefill(profiles / "llmservingsim")

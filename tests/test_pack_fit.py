@@ -1,0 +1,182 @@
+"""Reading AIConfigurator's files and fitting packs, on a made-up GPU and on the public profiles."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from jaxsim.costs import Provenance
+from jaxsim.costs.pack import AttentionShape, GemmShape, load_pack
+from jaxsim.errors import InputError
+from jaxsim.fit.pack import fit_pack, read_rows
+from jaxsim.fit.pack.holdout import held_out_errors
+from jaxsim.fit.pack.projections import with_projections
+from jaxsim.fit.pack.rows import predicted_s
+from jaxsim.fit.pack.usable import TOO_FAST
+from jaxsim.specs import load_gpu
+
+H100 = load_gpu("h100")
+
+
+def true_gemm_s(m, n, k):
+    return 4e-6 + np.maximum(2 * n * k / 2.5e12, 2 * m * n * k / 500e12)
+
+
+def true_all_gather_s(tensor_bytes, gpus):
+    return 3e-6 * gpus + tensor_bytes * (gpus - 1) / gpus / 300e9
+
+
+def gemm_rows(**changes):
+    sizes = [1024, 2048, 4096, 8192, 16384]
+    rows = pd.DataFrame(itertools.product(2 ** np.arange(14), sizes, sizes), columns=["m", "n", "k"])
+    latency_ms = 1e3 * true_gemm_s(rows.m, rows.n, rows.k)
+    return rows.assign(op_name="gemm", gemm_dtype="bfloat16", latency=latency_ms).assign(**changes)
+
+
+def write(path, rows, device="NVIDIA H100"):
+    rows.assign(device=device, framework="VLLM", version="1").to_parquet(path)
+    return path
+
+
+def read(*paths, gpu=H100):
+    """The usable rows, and how many were left out for each reason."""
+    provenance = Provenance([], {}, {}, [])
+    rows = read_rows(paths, gpu, provenance)
+    return rows, {name.split(": ")[1]: count for name, count in provenance.unusable_rows.items()}
+
+
+def test_a_fit_recovers_a_gpu_through_outliers_and_takes_the_rest_from_a_pack(tmp_path):
+    rows = gemm_rows()
+    rows.loc[::13, "latency"] *= 3
+    rows.loc[rows.m == 8192, "latency"] /= 100
+    parts = []
+    pack = fit_pack([write(tmp_path / "gemm.parquet", rows)], H100, progress=parts.append)
+
+    tokens = np.array([1, 24, 1500, 8192])
+    assert pack.gemm_s(GemmShape(6000, 5000), tokens) == pytest.approx(true_gemm_s(tokens, 6000, 5000), rel=0.06)
+    assert pack.record.held_out["gemm"].median_percent < 3
+    assert list(pack.record.provenance.unusable_rows.values()) == [25]
+    assert parts == ["gemm"]
+    base = load_pack("h100")
+    for unmeasured in (GemmShape(4096, 4096, "fp8"), GemmShape(51200, 4096)):
+        assert pack.gemm_s(unmeasured, 64) == base.gemm_s(unmeasured, 64)
+    assert pack.prefill_s(AttentionShape(32, 8, 128), 64) == base.prefill_s(AttentionShape(32, 8, 128), 64)
+
+
+def test_a_table_of_collectives_gives_back_its_latency_and_efficiency():
+    table = pd.DataFrame(itertools.product([2, 8], 2 ** np.arange(8, 30)), columns=["gpus", "bytes"])
+    table = table.assign(kind="all_gather", time_s=true_all_gather_s(table["bytes"], table.gpus))
+    table.loc[3, "time_s"] *= 3
+    table.loc[len(table)] = [8, 2**30, "all_gather", 1e-4]
+    table.loc[len(table)] = [8, 2**10, "broadcast", 1e-5]
+    pack = fit_pack([], H100, collective_tables={"log": table})
+
+    sizes = np.array([100, 2048, 3e6, 2**34])
+    for gpus in (2, 5, 8, 16):
+        assert pack.collective_s("all_gather", sizes, gpus) == pytest.approx(true_all_gather_s(sizes, gpus), rel=0.03)
+    assert pack.collective("all_gather", 8).efficiency(np.array(2.0**28), 8) == pytest.approx(300 / 450, rel=0.01)
+    unusable = {f"log: {TOO_FAST}": 1, "log: a collective that packs do not model": 1}
+    assert pack.record.provenance.unusable_rows == unusable
+
+
+def test_unusable_rows_are_counted_with_their_reasons(tmp_path):
+    slow_host = gemm_rows(gemm_dtype="fp8", latency=lambda rows: rows.latency.clip(lower=0.3))
+    files = [
+        gemm_rows(),
+        gemm_rows(gemm_dtype="int8_wo")[:2],
+        gemm_rows(latency=np.nan)[:3],
+        gemm_rows(gemm_dtype="fp8_block").query("m == 2"),
+        slow_host.query("m == 1 or m * n * k == 2**41"),
+    ]
+    rows, unusable = read(write(tmp_path / "gemm.parquet", pd.concat(files)))
+    assert unusable == {
+        "a precision or routing that packs do not model": 2,
+        "no positive time": 3,
+        "fp8_block at an m that is no multiple of 4": 25,
+        "timed the host's call, not the GPU": 25,
+    }
+    assert rows["gemm"].precision.value_counts().to_dict() == {"bf16": 350, "fp8": 1}
+
+
+def test_weights_that_fit_in_the_cache_may_be_read_faster_than_memory_allows(tmp_path):
+    rows = gemm_rows(latency=lambda rows: 1e3 * 2 * rows.n * rows.k / 10e12).query("m == 1 and n == k >= 4096")
+    usable, unusable = read(write(tmp_path / "gemm.parquet", rows))
+    assert usable["gemm"].n.tolist() == [4096]  # 32 MiB, against an L2 cache of 50.
+    assert unusable == {TOO_FAST: 2}
+
+
+def test_units_and_contexts_are_converted(tmp_path):
+    decode = {"op_name": "generation_attention", "batch_size": 4, "isl": 1, "step": 1023, "window_size": [0, 128]}
+    decode |= {"num_heads": 8, "num_key_value_heads": 2, "head_dim": 64, "kv_cache_dtype": "fp8", "latency": 0.02}
+    nccl = {"op_name": "alltoall", "nccl_dtype": ["half", "int8"], "num_gpus": 4, "message_size": 512, "latency": 0.01}
+    write(tmp_path / "decode.parquet", pd.DataFrame(decode))
+    write(tmp_path / "nccl.parquet", pd.DataFrame(nccl))
+    rows, _ = read(tmp_path)
+    columns = ["context_sum", "context_max", "time_s"]
+    assert rows["decode"][columns].to_numpy().tolist() == [[4096, 1024, 2e-5], [512, 128, 2e-5]]
+    assert rows["collectives"][["kind", "bytes"]].to_numpy().tolist() == [["all_to_all", 1024], ["all_to_all", 512]]
+
+
+def test_only_rows_of_a_whole_mla_block_are_charged_its_projections():
+    rows = pd.DataFrame({"with_projections": [True, False], "heads": 16, "tokens": 100, "cached": 0, "chunks": 3})
+    rows, pack = rows.assign(kv_precision="bf16", weight_precision="fp8"), load_pack("h100")
+    gemms_s = sum(pack.gemm_s(GemmShape(n, k, "fp8"), 300) for n, k in [(2112, 7168), (3072, 1536), (7168, 2048)])
+    assert with_projections(pack, "mla_prefill", rows).other_s.tolist() == pytest.approx([gemms_s, 0])
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (gemm_rows().drop(columns="k"), "gemm.parquet has no column 'k'"),
+        (gemm_rows(n=lambda rows: rows.n.mask(rows.index == 6, -1)), "gemm.parquet, row 7: n is '-1'"),
+        (gemm_rows(op_name="mamba"), "gemm.parquet times 'mamba'"),
+        (gemm_rows()[:0], "gemm.parquet has no rows"),
+        (gemm_rows(latency=0.0), "no usable row.*no positive time: 350 rows"),
+    ],
+)
+def test_a_bad_file_is_refused_by_name(tmp_path, rows, message):
+    with pytest.raises(InputError, match=message):
+        read(write(tmp_path / "gemm.parquet", rows))
+
+
+def test_wrong_paths_are_refused(tmp_path):
+    with pytest.raises(InputError, match="holds no Parquet file"):
+        read(tmp_path)
+    with pytest.raises(InputError, match="Give those of one GPU"):
+        read(write(tmp_path / "a.parquet", gemm_rows()), write(tmp_path / "b.parquet", gemm_rows(), "NVIDIA B200"))
+    (tmp_path / "text.parquet").write_text("m,n,k")
+    with pytest.raises(InputError, match=r"Cannot read .*text\.parquet as Parquet"):
+        read(tmp_path / "text.parquet")
+
+
+def test_a_held_out_shape_is_never_trained_on():
+    def predict(train, test):
+        assert len(test) and train.merge(test, on=["n", "k"]).empty
+        return 1.5 * test.time_s
+
+    rows = gemm_rows(precision="bf16", time_s=1.0)
+    assert set(held_out_errors("gemm", rows, predict)) == {0.5}
+    assert held_out_errors("gemm", rows.query("n == k <= 4096"), predict).empty
+
+
+def test_no_row_of_the_faulty_profile_that_beats_the_peak_is_kept(shared_data):
+    provenance = Provenance([], {}, {}, [])
+    rows = read_rows([shared_data / "faulty"], load_gpu("h200"), provenance)["prefill"]
+    full = rows[rows.window == 0]
+    flops = 2.0 * full.chunks * full.heads * full.head_size * full.tokens**2
+    assert (flops / full.time_s <= 1.1 * np.where(full.kv_precision == "fp8", 1978e12, 989e12)).all()
+    assert 7500 < provenance.unusable_rows[f"data/faulty/context_attention_perf.parquet: {TOO_FAST}"] < 9000
+    assert "the others may be wrong too" in provenance.notes[0]
+
+
+@pytest.mark.parametrize("folder", ["a100_sxm", "h200_sxm", "l40s"])
+def test_sound_profiles_lose_no_row_to_the_peak_and_match_their_shipped_pack(shared_data, folder):
+    gpu = load_gpu(folder)
+    measured, unusable = read(shared_data / "profiles" / "aiconfigurator" / folder, gpu=gpu)
+    assert TOO_FAST not in unusable
+    pack = load_pack(gpu.name)
+    for operator in pack.corrections:  # On the rows that it was fitted to, a pack should beat its held-out error.
+        rows = with_projections(pack, operator, measured[operator][::7])
+        percent = 100 * np.abs(predicted_s(pack, operator, rows) / rows.time_s - 1)
+        assert percent.median() < pack.record.held_out[operator].median_percent, operator
