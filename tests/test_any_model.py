@@ -143,6 +143,7 @@ def test_notes_name_what_was_borrowed_scaled_or_extrapolated():
     assert "scaled" not in notes(LLAMA, "h200")
     assert "mxfp4 MoE is scaled from h200" in notes("gpt-oss-120b", "h100", tensor_parallel_size=2)
     assert "extrapolated to 32 GPUs" in notes(LLAMA, "gb200", tensor_parallel_size=32)
+    assert "192 wide" in notes("MiniMax-M2.5", "h200", tensor_parallel_size=8)
     profiled = jaxsim.deploy(LLAMA, "rtx4090")
     assert (
         "lacks dense layers, embedding, head;"

@@ -9,11 +9,20 @@ from jaxsim.step.hardware import spec_sheet
 from jaxsim.step.operators import ALL_GATHER, ALL_REDUCE
 from jaxsim.step.shard import Shard
 
+_SCALE_BLOCK = 128
+
 
 def cost_notes(shard: Shard, context: int = 1, step_tokens: int = 1, sequences: int = 1) -> list[str]:
     """For a run that reaches these sizes."""
     notes = outside_measured_range(shard.kernels, context, step_tokens, sequences)
     pack, gpus = shard.hardware.source, shard.tensor_parallel_size
+    model = shard.model
+    width = model.intermediate_size // gpus
+    if "fp8_block" in (model.precision, model.expert_precision) and width % _SCALE_BLOCK:
+        notes.append(
+            f"Each GPU's part of an MLP is {width:,} wide, which cuts the blocks of {_SCALE_BLOCK} that share an FP8 "
+            "scale. vLLM may refuse this tensor-parallel size."
+        )
     if shard.unmeasured:
         notes += _sources(shard)
         # Under the name of the GPU that was measured, so that `_sources` is not repeated for each operator.
