@@ -88,7 +88,8 @@ def _parts(folder: Path, use_skew: bool | None) -> Iterator[Ratios]:
 
 
 def _streaming(shard: Shard, folder: Path) -> Ratios:
-    bytes_per_token = {name: stream.bytes_per_token for name, stream in shard.streams.items()}
+    # The profiler copies qk_norm's times from one tensor-parallel size to the next, though the heads are split.
+    bytes_per_token = {name: stream.bytes_per_token for name, stream in shard.streams.items() if name != "qk_norm"}
     dense = read_csv(folder / "dense.csv").query("layer in @bytes_per_token and time_us > 0")
     sampler = read_csv(folder / "per_sequence.csv").query("layer == 'sampler' and time_us > 0")
     moved_bytes = (dense.tokens * dense.layer.map(bytes_per_token)).to_numpy()
