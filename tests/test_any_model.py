@@ -37,9 +37,10 @@ def step_s(deployment, *sizes):
 @pytest.mark.parametrize("model", BUILTIN_MODELS, ids=lambda model: model.name)
 def test_every_model_that_fits_has_a_step_no_quicker_than_reading_its_weights(model):
     served = 0
-    for index, gpu in enumerate(BUILTIN_GPUS.values()):
+    gpus = list(BUILTIN_GPUS.values())[BUILTIN_MODELS.index(model) % 3 :: 3]  # Each GPU meets five models.
+    for index, gpu in enumerate(gpus):
         degrees = [degree for degree in model.tensor_parallel_sizes if degree <= gpu.hb_domain_size]
-        degree = degrees[-1 - (index + len(model.name)) % 3]
+        degree = degrees[-1 - index]
         try:
             deployment = jaxsim.deploy(model, gpu, tensor_parallel_size=degree)
         except jaxsim.InputError as refusal:

@@ -12,8 +12,8 @@ from jaxsim.step.shard import Shard
 _SCALE_BLOCK = 128
 
 
-def cost_notes(shard: Shard, context: int = 1, step_tokens: int = 1, sequences: int = 1) -> list[str]:
-    """For a run that reaches these sizes."""
+def cost_notes(shard: Shard, context: int = 0, step_tokens: int = 0, sequences: int = 0) -> list[str]:
+    """For a run that reaches these sizes; 0 is for one that is not known."""
     notes = outside_measured_range(shard.kernels, context, step_tokens, sequences)
     pack, gpus = shard.hardware.source, shard.tensor_parallel_size
     model = shard.model
@@ -28,7 +28,7 @@ def cost_notes(shard: Shard, context: int = 1, step_tokens: int = 1, sequences: 
         # Under the name of the GPU that was measured, so that `_sources` is not repeated for each operator.
         pack = pack.scaled_to(spec_sheet(shard.hardware.gpu, pack.spec.name)) if _is_scaled(shard) else pack
         for shape, sizes in _pack_shapes(shard, context, step_tokens, sequences):
-            notes += pack.notes(shape, **sizes)
+            notes += pack.notes(shape, **{name: size for name, size in sizes.items() if size})
     else:
         pack = shard.hardware.pack
     for kind in (ALL_REDUCE, ALL_GATHER):
@@ -49,9 +49,8 @@ def _sources(shard: Shard) -> list[str]:
         notes.append(f"The profile lacks {', '.join(shard.unmeasured)}; those come from the pack.")
     if isinstance(shard.hardware.source, MedianPack):
         notes.append(
-            f"Nothing was measured on {gpu}: each operator takes the median of the built-in packs, scaled to its spec "
-            'sheet. If it runs the kernels of one of them, name that in the sheet, as in pack = "h100". '
-            f"Further notes are for the nearest, {source}."
+            f"{gpu} has no pack, and its spec sheet names none: each operator takes the median of the built-in packs, "
+            f"scaled to that sheet. Further notes are for the nearest, {source}."
         )
     elif _is_scaled(shard):
         notes.append(f"The pack is scaled from {source} to the spec sheet of {gpu}, on which it was not measured.")
