@@ -37,8 +37,8 @@ def step_s(deployment, *sizes):
 @pytest.mark.parametrize("model", BUILTIN_MODELS, ids=lambda model: model.name)
 def test_every_model_that_fits_has_a_step_no_quicker_than_reading_its_weights(model):
     served = 0
-    gpus = list(BUILTIN_GPUS.values())[BUILTIN_MODELS.index(model) % 3 :: 3]  # Each GPU meets five models.
-    for index, gpu in enumerate(gpus):
+    others = list(BUILTIN_GPUS.values())[BUILTIN_MODELS.index(model) % 4 :: 4]  # So each GPU meets several models.
+    for index, gpu in enumerate([load_gpu("b200"), *others]):
         degrees = [degree for degree in model.tensor_parallel_sizes if degree <= gpu.hb_domain_size]
         degree = degrees[-1 - index]
         try:

@@ -153,16 +153,17 @@ def test_chunks_in_one_step_share_one_launch():
 
 
 def test_layers_with_a_window_cost_no_more_past_it_and_the_others_do():
-    all_sliding = from_pack(dataclasses.replace(GPT, sliding_layers=36), "h200", attention_only())
-    none_sliding = from_pack(dataclasses.replace(GPT, sliding_layers=0, sliding_window=0), "h200", attention_only())
-    half = from_pack(GPT, "h200", attention_only())
+    all_sliding, half, none_sliding = (
+        from_pack(dataclasses.replace(GPT, sliding_layers=layers, sliding_window=window), "h200", attention_only())
+        for layers, window in ((36, 1024), (18, 1024), (0, 0))
+    )
 
     def step_s(cost, *sizes):
-        return float(cost.step_s(uniform_batch(cost, 128, *sizes)))
+        return float(cost.step_s(uniform_batch(cost, 1024, *sizes)))
 
     for short, full, long in (
-        ((64, 32, 0, 0), (64, 128, 0, 0), (64, 50_000, 0, 0)),
-        ((0, 0, 512, 0), (0, 0, 512, 128), (0, 0, 512, 50_000)),
+        ((64, 256, 0, 0), (64, 1024, 0, 0), (64, 400_000, 0, 0)),
+        ((0, 0, 512, 0), (0, 0, 512, 1024), (0, 0, 512, 400_000)),
     ):
         assert step_s(all_sliding, *short) < step_s(all_sliding, *full) == pytest.approx(step_s(all_sliding, *long))
         assert step_s(half, *long) == pytest.approx((step_s(all_sliding, *long) + step_s(none_sliding, *long)) / 2)
