@@ -95,7 +95,7 @@ def test_every_pack_prices_every_precision(gpu):
     for precision in PRECISIONS:
         assert 2e-6 < pack.gemm_s(GemmShape(4096, 4096, precision), 1) < 1e-4
         assert 1e-5 < pack.moe_s(MoeShape(2048, 768, 128, 8, precision=precision), 1) < 5e-4
-    assert 0 < pack.decode_coefficients(MlaShape(16, "fp8", "nvfp4"), 1)[0] < 1e-4
+    assert 0 < pack.decode_coefficients(MlaShape(16, "fp8"), 1)[0] < 1e-4
     assert pack.spec == spec_sheet(load_gpu(gpu))
 
 

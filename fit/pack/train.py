@@ -23,8 +23,12 @@ class Training(NamedTuple):
     weight_decay: float = 0.03
     prior: float = 1e-3
 
+    def for_rows(self, rows: int) -> "Training":
+        """A small profile gets fewer steps and a firmer prior, or the network would learn its outliers by heart."""
+        return self._replace(steps=1000, prior=0.01) if rows < _FEW_ROWS else self
 
-TRAINING = {
+
+_TRAINING = {
     "gemm": Training(width=48, steps=8000, weight_decay=0.01, prior=1e-4),
     "prefill": Training(width=48, steps=5000),
     "decode": Training(width=48, steps=5000),
@@ -33,6 +37,7 @@ TRAINING = {
     "moe": Training(width=40, steps=4000, weight_decay=0.3, prior=2e-3),
 }
 
+_FEW_ROWS = 1000
 _LEARNING_RATE = 0.02
 _SHAPES_A_STEP = 128
 _ROWS_A_SHAPE = 8
@@ -69,7 +74,7 @@ def fit_correction(operator: str, rows: pd.DataFrame, spec: SpecSheet) -> Correc
     other = np.asarray(rows.get("other_s", 0.0)) / time_s
     data = _Rows(inputs, work, other, first_of_shape, by_shape.transform("size").to_numpy())  # type: ignore[arg-type]
 
-    training = TRAINING[operator]
+    training = _TRAINING[operator].for_rows(len(rows))
     start = _first_layers([inputs.shape[1], training.width, training.width, work.corrections])
     layers = _descend(start, jax.tree.map(_padded, data), len(rows), training)
     return dataclasses.replace(unfitted, layers=tuple(np.asarray(layer, float).round(_DECIMALS) for layer in layers))
@@ -88,7 +93,7 @@ def _measured_ranges(operator: str, rows: pd.DataFrame) -> tuple[Range, ...]:
 
 def _padded(column: np.ndarray) -> np.ndarray:
     """Single precision, and a power of 4 rows so that a few compilations serve every fit."""
-    padded = np.zeros((4 ** ((len(column).bit_length() + 1) // 2), *column.shape[1:]), column.dtype.kind + "4")
+    padded = np.zeros((4 ** max((len(column).bit_length() + 1) // 2, 7), *column.shape[1:]), column.dtype.kind + "4")
     padded[: len(column)] = column
     return padded
 
