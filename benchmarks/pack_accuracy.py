@@ -13,15 +13,16 @@ import numpy as np
 import pandas as pd
 from sklearn.ensemble import RandomForestRegressor
 
-from jaxsim.costs import Provenance
-from jaxsim.costs.pack import OPERATORS, AttentionShape, GpuPack, PackError, load_pack
+from jaxsim.costs import Provenance, expected_active_experts
+from jaxsim.costs.pack import OPERATORS, AttentionShape, GemmShape, GpuPack, MoeShape, PackError, load_pack
 from jaxsim.costs.pack.collective import COLLECTIVES, ring_share
+from jaxsim.costs.pack.shape import Shape
 from jaxsim.fit.pack import read_rows
 from jaxsim.fit.pack.fit import laid_over
 from jaxsim.fit.pack.holdout import held_out_errors, summarise
 from jaxsim.fit.pack.projections import with_projections
-from jaxsim.fit.pack.rows import roofline_s, shape_columns, work_in_seconds
-from jaxsim.specs import load_gpu, load_model
+from jaxsim.fit.pack.rows import by_row, shape_columns, work_in_seconds
+from jaxsim.specs import BYTES_PER_ELEMENT, BYTES_PER_WEIGHT, load_gpu, load_model
 
 LONG_CONTEXT = 1024
 CACHED_PROFILES = {"rtxpro6000-llama-3.1-8b": "Meta-Llama-3.1-8B", "rtxpro6000-qwen3-30b-a3b": "Qwen3-30B-A3B"}
@@ -29,15 +30,29 @@ CACHED_PROFILES = {"rtxpro6000-llama-3.1-8b": "Meta-Llama-3.1-8B", "rtxpro6000-q
 
 def forest(train: pd.DataFrame, test: pd.DataFrame) -> np.ndarray:
     """On the profile's own columns, and the logarithm of the time."""
-    features = pd.get_dummies(pd.concat([train, test]).drop(columns=["time_s", "other_s"], errors="ignore"))
+    features = pd.get_dummies(pd.concat([train, test]).filter(regex="(?<!_s)$"))  # Every column but the times.
     model = RandomForestRegressor(30, max_samples=min(len(train), 40_000), random_state=0)
     return np.exp(model.fit(features[: len(train)], np.log(train.time_s)).predict(features[len(train) :]))
+
+
+def moved_bytes(shape: Shape, *sizes: np.ndarray, part: str) -> np.ndarray:
+    """Weights, KV and activations, each once. Routing is taken as uniform."""
+    weight_bytes = BYTES_PER_WEIGHT[shape.kernel_precision]
+    if isinstance(shape, GemmShape):
+        return shape.n * shape.k * weight_bytes + sizes[0] * (shape.n + shape.k) * BYTES_PER_ELEMENT
+    if isinstance(shape, MoeShape):
+        activation_bytes = 2 * sizes[0] * shape.hidden_size * BYTES_PER_ELEMENT
+        active = expected_active_experts(shape, sizes[0]) / shape.ep
+        return active * shape.expert_weights() * weight_bytes + activation_bytes
+    queries, keys = sizes[:2] if part.endswith("decode") else [sizes[0] * sizes[2]] * 2
+    return queries * shape.unit().activation_bytes + keys * shape.unit().kv_bytes
 
 
 def roofline(pack: GpuPack, part: str, _: pd.DataFrame, test: pd.DataFrame) -> np.ndarray:
     """Peak rates and nothing fitted, but for MLA's projections. Collectives are rings."""
     if part != "collectives":
-        return roofline_s(work_in_seconds(part, test, pack.spec)) + test.get("other_s", 0.0)
+        memory_s = by_row(part, test, partial(moved_bytes, part=part)) / pack.spec.hbm_bytes_per_s
+        return np.maximum(memory_s, work_in_seconds(part, test, pack.spec).flops[:, 0]) + test.get("other_s", 0.0)
     shares = np.array([ring_share(kind, gpus) for kind, gpus in zip(test.kind, test.gpus, strict=True)])
     hops = test.kind.map(COLLECTIVES) * (test.gpus - 1)
     return hops * pack.spec.link_latency_s + shares * test["bytes"] / pack.spec.link_bytes_per_s
@@ -78,9 +93,11 @@ def compare(folders: list[Path]) -> None:
             title = OPERATORS[part].title if part in OPERATORS else part
             print_row(gpu.name, title, f"{ours.rows:,}", ours, *others)
         errors = held_out_errors("decode", measured["decode"], partial(decode_line, pack))
-        lines[gpu.name] = errors, errors[measured["decode"].context_max >= LONG_CONTEXT]
+        long = measured["decode"].context_max >= LONG_CONTEXT
+        kv_bytes = work_in_seconds("decode", measured["decode"], pack.spec).bytes[:, 0] * pack.spec.hbm_bytes_per_s
+        lines[gpu.name] = errors, errors[long], errors[long & (kv_bytes > gpu.l2_cache_bytes)]
     print_header("Decode attention as a line", *lines)
-    for index, title in enumerate(["All contexts", f"Contexts from {LONG_CONTEXT:,}"]):
+    for index, title in enumerate(["All contexts", f"Contexts from {LONG_CONTEXT:,}", "Those whose KV exceeds the L2"]):
         print_row(title, *(summarise(errors[index]) for errors in lines.values()))
 
 

@@ -106,6 +106,14 @@ def test_weights_that_fit_in_the_cache_may_be_read_faster_than_memory_allows(tmp
     assert unusable == {TOO_FAST: 2}
 
 
+def test_cache_hits_in_a_profile_do_not_make_long_decodes_look_fast(shared_data):
+    gpu = load_gpu("l40s")
+    rows = read(shared_data / "profiles" / "aiconfigurator" / "l40s" / "attention", gpu=gpu)[0]["decode"]
+    cold = rows.query("cached_s == 0")
+    assert len(cold) < len(rows)
+    assert np.median(predicted_s(load_pack("l40s"), "decode", cold) / cold.time_s) == pytest.approx(1, abs=0.02)
+
+
 def test_units_and_contexts_are_converted(tmp_path):
     decode = {"op_name": "generation_attention", "batch_size": 4, "isl": 1, "step": 1023, "window_size": [0, 128]}
     decode |= {"num_heads": 8, "num_key_value_heads": 2, "head_dim": 64, "kv_cache_dtype": "fp8", "latency": 0.02}

@@ -10,7 +10,7 @@ from jaxsim.costs import Provenance
 from jaxsim.costs.pack import COLLECTIVES, OPERATORS
 from jaxsim.errors import InputError
 from jaxsim.fit.pack.aiconfigurator import parquet_files, read_aiconfigurator
-from jaxsim.fit.pack.usable import usable_rows
+from jaxsim.fit.pack.usable import usable_rows, with_cached_reads
 from jaxsim.specs import Gpu
 
 _PARTS = (*OPERATORS, "collectives")  # GEMM comes first, as MLA needs it.
@@ -32,7 +32,7 @@ def read_rows(
         if files := [rows for name, rows in tables if name == part]:
             rows = usable_rows(part, pd.concat(files, ignore_index=True), gpu, provenance)
             if len(rows):
-                measured[part] = rows
+                measured[part] = with_cached_reads(rows, gpu) if part == "decode" else rows
     if not measured:
         reasons = "".join(f" {name}: {count} rows." for name, count in provenance.unusable_rows.items())
         raise InputError(f"There is no usable row to fit.{reasons} Give profiles that were measured on {gpu.name}.")

@@ -52,6 +52,7 @@ class _Rows(NamedTuple):
     inputs: Float[Array, "rows inputs"]
     work: Work
     other: Float[Array, " rows"]
+    log_slack: Float[Array, " rows"]  # A prediction may be this much slower than the row at no cost.
     first_of_shape: Int[Array, " rows"]
     rows_of_shape: Int[Array, " rows"]
 
@@ -72,7 +73,8 @@ def fit_correction(operator: str, rows: pd.DataFrame, spec: SpecSheet) -> Correc
     work = Work(*(basis / time_s[:, None] for basis in work_in_seconds(operator, rows, spec)))
     first_of_shape = np.arange(len(rows)) - by_shape.cumcount().to_numpy()
     other = np.asarray(rows.get("other_s", 0.0)) / time_s
-    data = _Rows(inputs, work, other, first_of_shape, by_shape.transform("size").to_numpy())  # type: ignore[arg-type]
+    log_slack = np.log1p(np.asarray(rows.get("cached_s", 0.0)) / time_s)
+    data = _Rows(inputs, work, other, log_slack, first_of_shape, by_shape.transform("size").to_numpy())  # type: ignore[arg-type]
 
     training = _TRAINING[operator].for_rows(len(rows))
     start = _first_layers([inputs.shape[1], training.width, training.width, work.corrections])
@@ -109,6 +111,7 @@ def _loss(layers: Layers, data: _Rows, picked: Int[Array, "shapes rows"], prior:
     corrections = network(layers, data.inputs[picked[:, :1]])  # Once for each shape, which is most of the work.
     work = Work(*(basis[picked] for basis in data.work))
     error = jnp.log(work.time_s(corrections, 1.0, 1.0) + data.other[picked])
+    error -= error.clip(0, data.log_slack[picked])
     # A term that a shape's rows do not pin down follows the other shapes, and failing that its first guess.
     spread = corrections.var(axis=0).mean() + _FIRST_GUESS_SHARE * (corrections**2).mean()
     return jnp.sqrt(error**2 + _NOISE**2).mean() + prior * spread

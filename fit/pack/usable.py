@@ -43,6 +43,17 @@ def _waited_for_host(operator: str, rows: pd.DataFrame, gpu: Gpu) -> pd.Series:
     return has_floor & ~outlasts_call
 
 
+def with_cached_reads(rows: pd.DataFrame, gpu: Gpu) -> pd.DataFrame:
+    """Give decode rows `cached_s`, by which a server may be slower, if any of them shows that the L2 held its KV.
+
+    A server's layers evict each other's KV, so those rows must not pull down the time for each token.
+    """
+    memory_s = work_in_seconds("decode", rows, spec_sheet(gpu)).bytes[:, 0]
+    if (rows.time_s >= memory_s).all():
+        return rows
+    return rows.assign(cached_s=memory_s * (memory_s * gpu.memory_bandwidth_bytes_per_s <= gpu.l2_cache_bytes))
+
+
 def usable_rows(operator: str, rows: pd.DataFrame, gpu: Gpu, provenance: Provenance) -> pd.DataFrame:
     """Leave out the rows that give a `reason` or an impossible time, and count them in `provenance` by `file`."""
     reason = rows.reason.mask((rows.reason == "") & ~rows.time_s.between(0, np.inf, "neither"), "no positive time")

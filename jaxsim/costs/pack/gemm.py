@@ -42,9 +42,8 @@ def gemm_work(shape: GemmShape, tokens: Sizes) -> Work:
     activation_bytes = [part * (shape.n + shape.k) * BYTES_PER_ELEMENT for part in stretches(tokens, _ROW_KNOTS[::3])]
     return Work(
         launch_s=terms(3e-6, *(1e-7 * change for change in changes)),
-        serial_s=terms(
-            1e-6, *(1e-10 * shape.k * change for change in [tokens > 0, *changes])
-        ),  # One tile walks all of k.
+        # One tile walks all of k.
+        serial_s=terms(1e-6, *(1e-10 * shape.k * change for change in [tokens > 0, *changes])),
         bytes=terms(weight_bytes, 0.1 * weight_bytes, *(0.02 * weight_bytes * c for c in changes), *activation_bytes),
         # The second term carries the efficiency, so that it holds between the measured sizes and past them.
         flops=terms(2 * weights * tokens, 0.6 * weights * tokens, *(0.05 * weights * part for part in rows)),
