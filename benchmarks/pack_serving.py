@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pandas as pd
+from serving_accuracy import errors_percent
 
 import jaxsim
 from jaxsim.costs import DerivedTerms, KernelCosts
@@ -49,21 +50,8 @@ def terms_of_the_4090(data: Path) -> DerivedTerms:
 def serving_errors(data: Path, gpu: str, terms: DerivedTerms | None) -> dict[str, float]:
     """Of mean latencies in the Llama run on `gpu`, in percent: by its pack with `terms`, or else by its profile."""
     run = data / "serving_runs" / LLAMA_RUNS[gpu]
-    meta = json.loads((run / "meta.json").read_text())
-    limits = {name: meta["engine_kwargs"][name] for name in ("max_num_seqs", "max_num_batched_tokens", "max_model_len")}
-    blocks = meta.get("kv_cache", {}).get("num_gpu_blocks")
-    costs = {"use_profile": terms is None, "derived_terms": terms}
-    deployment = jaxsim.deploy(meta["model"], gpu, num_gpu_blocks_override=blocks, **costs, **limits)
-    summary = jaxsim.simulate(deployment, jaxsim.read_trace(run / "trace.jsonl")).summary
-
-    real = pd.DataFrame(map(json.loads, (run / "requests.jsonl").read_text().splitlines()))
-    sent_s = real.arrival_time + (real.queued_ts - real.arrival_time).min()
-    measured_s = {
-        "ttft": real.first_token_ts - sent_s,
-        "tpot": (real.last_token_ts - real.first_token_ts) / (real.output_toks - 1),
-        "e2el": real.last_token_ts - sent_s,
-    }
-    return {name: float(summary[f"mean_{name}_ms"] / (10 * each_s.mean()) - 100) for name, each_s in measured_s.items()}
+    errors = errors_percent(run, gpu=gpu, use_profile=terms is None, derived_terms=terms)
+    return {name: errors[f"mean_{name}_ms"] for name in ("ttft", "tpot", "e2el")}
 
 
 def spec_sheet_errors(gpu_name: str, choose=median_pack) -> pd.DataFrame:

@@ -1,6 +1,5 @@
 """Which GPU a profile is of."""
 
-import dataclasses
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,13 +8,6 @@ from jaxsim.errors import InputError
 from jaxsim.specs import BUILTIN_GPUS, Gpu, load_gpu
 from jaxsim.specs.units import GIB
 
-# Export versions, which differ only in their NVLink.
-_EXPORTED = {"a800": "a100", "h800": "h100"}
-_EXPORTED_LINK_BYTES_PER_S = 200e9
-_GPUS = BUILTIN_GPUS | {
-    name: dataclasses.replace(BUILTIN_GPUS[like], name=name, link_bandwidth_bytes_per_s=_EXPORTED_LINK_BYTES_PER_S)
-    for name, like in _EXPORTED.items()
-}
 _OTHER_BOARDS = {"pcie", "nvl", "max", "laptop", "mig"}  # The same chip, at other clocks or with other memory.
 _REMEDY = "Give --gpu a built-in name or a .toml spec sheet."
 
@@ -28,9 +20,9 @@ def choose_gpu(given: Gpu | str | Path | None, devices: Mapping[str, Path], unna
         found = " and ".join(f"{path} is of {name}" for name, path in known.items())
         raise InputError(f"{found}. A cost file holds one GPU; fit them separately.")
     if given is not None:
-        gpu = given if isinstance(given, Gpu) else _GPUS.get(str(given).lower()) or load_gpu(given)
+        gpu = given if isinstance(given, Gpu) else load_gpu(given)
         for name, path in known.items():
-            if gpu.name in _GPUS and gpu.name != name:
+            if gpu.name in BUILTIN_GPUS and gpu.name != name:
                 raise InputError(f"{path} was measured on {name}, not on {gpu.name}. Leave out --gpu, or that file.")
         return gpu
     for device, path in devices.items():
@@ -38,14 +30,14 @@ def choose_gpu(given: Gpu | str | Path | None, devices: Mapping[str, Path], unna
             raise InputError(f"{path} was measured on {device}, which is not built in. {_REMEDY}")
     if unnamed:
         raise InputError(f"{unnamed[0]} does not say which GPU it was measured on. {_REMEDY}")
-    return _GPUS[next(iter(known))]
+    return BUILTIN_GPUS[next(iter(known))]
 
 
 def _recognise(device: str) -> Gpu | None:
     """The built-in GPU that a driver's name, such as `NVIDIA A100-SXM4-80GB`, stands for."""
     words = re.findall("[a-z0-9]+", device.lower())
     phrases = {"".join(words[start : start + length]) for start in range(len(words)) for length in (1, 2, 3)}
-    gpu = next((gpu for name, gpu in _GPUS.items() if name in phrases), None)
+    gpu = next((gpu for name, gpu in BUILTIN_GPUS.items() if name in phrases), None)
     stated_gib = [int(word[:-2]) for word in words if re.fullmatch(r"\d+gb", word)]
     if gpu is None or _OTHER_BOARDS & set(words) or stated_gib not in ([], [round(gpu.memory_bytes / GIB)]):
         return None

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from jaxsim.cli.simulate import _check_outputs
+from jaxsim.files import check_outputs
 
 
 class PrefillForm(StrEnum):
@@ -51,7 +51,7 @@ def fit(
         typer.echo(f"{stage}...", err=True)
 
     inside = [file for path in profiles for file in path.rglob("*") if file.suffix != ".json"]
-    _check_outputs([output], [*profiles, *inside, *(Path(name) for name in (model, gpu) if name)])
+    check_outputs([output], [*profiles, *inside, *(Path(name) for name in (model, gpu) if name)])
     progress("Reading")
     profile = read_profile(profiles, model, gpu, use_skew=skew)
     if profile.by_degree:

@@ -10,7 +10,7 @@ import jaxsim
 from jaxsim.cli import options
 from jaxsim.cli.options import engine, output
 from jaxsim.errors import InputError
-from jaxsim.files import write_whole
+from jaxsim.files import check_outputs, write_whole
 from jaxsim.report.serving import print_serving, serving_summary
 
 
@@ -88,7 +88,7 @@ def simulate(
         hb_latency=hb_latency,
     )
     slo = _slo(goodput)
-    _check_outputs(
+    check_outputs(
         [requests_out, timeline_out], inputs=[trace, costs, Path(gpu) if gpu and gpu.endswith(".toml") else None]
     )
     workload = _workload(
@@ -150,14 +150,3 @@ def _slo(goodput: list[str] | None) -> jaxsim.Slo | None:
         except ValueError:
             raise InputError(f"--goodput {limit}: give a number of milliseconds, as in {name}:500.") from None
     return jaxsim.Slo(**limits_s) if limits_s else None
-
-
-def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    """Before any work, so that one file is not written when the other cannot be."""
-    taken = {path.resolve() for path in inputs if path is not None}
-    for path in filter(None, outputs):
-        if path.resolve() in taken:
-            raise InputError(f"{path} would be overwritten, and this command also uses it. Choose another name.")
-        if path.is_dir() or not path.parent.is_dir():
-            raise InputError(f"Cannot write {path}: give a file's name, in a folder that exists.")
-        taken.add(path.resolve())

@@ -15,11 +15,11 @@ from jaxsim.costs.moe import MoeCost
 from jaxsim.costs.pack import pack_from_json, pack_to_json
 from jaxsim.costs.prefill import RampPrefill, ReferencePrefill
 from jaxsim.errors import InputError
-from jaxsim.files import write_whole
+from jaxsim.files import check_format, read_document, write_whole
 from jaxsim.specs import Gpu, ModelShape
 
 FORMAT = "jaxsim-costs"
-VERSION = 2  # Raise it whenever a stored weight changes its meaning.
+VERSION = 1  # Raise it whenever a stored weight changes its meaning.
 
 # The only classes that a file can name.
 _KINDS = {
@@ -39,19 +39,8 @@ def save_costs(costs: Costs, path: str | Path) -> None:
 
 
 def load_costs(path: str | Path) -> Costs:
-    try:
-        document = json.loads(Path(path).read_text(encoding="utf-8"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Give a cost file from `jaxsim fit`.") from error
-    except ValueError as error:
-        raise InputError(f"{path} is not a cost file: {error}. Make one with `jaxsim fit`.") from error
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise InputError(f"{path} is not a cost file. Make one with `jaxsim fit`.")
-    if document.get("version") != VERSION:
-        raise InputError(
-            f"{path} has format version {document.get('version')}, and this jaxsim reads version {VERSION}. "
-            "Upgrade jaxsim, or fit the profile again."
-        )
+    document = read_document(path, "a cost file")
+    check_format(document, path, "a cost file", FORMAT, VERSION)
     try:
         costs = _decode(document["costs"])
         _check(costs)

@@ -16,7 +16,7 @@ from jaxsim.costs.pack.operators import OPERATORS
 from jaxsim.costs.pack.pack import GpuPack, PackError, PackRecord
 from jaxsim.costs.pack.spec_sheet import SpecSheet
 from jaxsim.errors import InputError
-from jaxsim.files import write_whole
+from jaxsim.files import check_format, read_document, write_whole
 
 PACK_FORMAT = "jaxsim-pack"
 _VERSION = 1  # Raise it whenever a term of an operator's work or a feature of its shape changes.
@@ -30,13 +30,7 @@ def pack_to_json(pack: GpuPack) -> dict[str, Any]:
 
 def pack_from_json(document: Any, source: str | Path) -> GpuPack:
     """The reverse of `pack_to_json`. Errors name `source`."""
-    if not isinstance(document, dict) or document.get("format") != PACK_FORMAT:
-        raise InputError(f"{source} is not a GPU pack. Make one with `jaxsim fit`.")
-    if document.get("version") != _VERSION:
-        raise InputError(
-            f"{source} is a pack of version {document.get('version')}, and this jaxsim reads version {_VERSION}. "
-            "Upgrade jaxsim, or fit the pack again."
-        )
+    check_format(document, source, "a GPU pack", PACK_FORMAT, _VERSION)
     try:
         return _checked(_pack(**document["pack"]))
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -48,11 +42,7 @@ def save_pack(pack: GpuPack, path: str | Path) -> None:
 
 
 def read_pack(path: str | Path) -> GpuPack:
-    try:
-        document = json.loads(Path(path).read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read the pack {path}: {error}. Give a file from `jaxsim fit`.") from error
-    return pack_from_json(document, path)
+    return pack_from_json(read_document(path, "a GPU pack"), path)
 
 
 def _pack(spec: Any, corrections: Any, collectives: Any, record: Any) -> GpuPack:
