@@ -54,6 +54,25 @@ BUILTIN_MODELS = (
         expert_precision="mxfp4",
     ),
 )
+# Megatron-LM's sizes (arXiv 2104.04473 and 2205.05198), for training. Layers, hidden, heads.
+_GPT_SIZES = {
+    "1.7B": (24, 2304, 24),
+    "3.6B": (30, 3072, 32),
+    "7.5B": (36, 4096, 32),
+    "18B": (40, 6144, 48),
+    "22B": (48, 6144, 64),
+    "39B": (48, 8192, 64),
+    "76B": (60, 10240, 80),
+    "146B": (80, 12288, 96),
+    "175B": (96, 12288, 96),
+    "310B": (96, 16384, 128),
+    "530B": (105, 20480, 128),
+    "1T": (128, 25600, 160),
+}
+GPT_MODELS = tuple(
+    ModelShape(f"GPT-{size}", layers, h, a, a, h // a, 4 * h, 51200, 2048, tied_embeddings=True, gated_mlp=False)
+    for size, (layers, h, a) in _GPT_SIZES.items()
+)
 _UNSUPPORTED = {"Qwen3.5-397B-A17B": "linear attention"}
 _PUBLISHERS = ("meta-llama", "mistralai", "qwen", "deepseek-ai", "moonshotai", "minimaxai", "openai")
 
@@ -65,14 +84,14 @@ def load_model(name_or_path: str | Path) -> ModelShape:
         return read_config(path)
     if name and (path / "config.json").is_file():
         return read_config(path / "config.json")
-    for model in BUILTIN_MODELS:
+    for model in BUILTIN_MODELS + GPT_MODELS:
         if _key(model.name) == _key(name):
             return model
     for known, features in _UNSUPPORTED.items():
         if _key(known) == _key(name):
             raise unsupported(known, features)
     remedy = (
-        f"{suggest(path.name, (model.name for model in BUILTIN_MODELS))} "
+        f"{suggest(path.name, (model.name for model in BUILTIN_MODELS + GPT_MODELS))} "
         "For another, give its Hugging Face id, its config.json or the folder that holds it."
     )
     if isinstance(name_or_path, Path) or name.count("/") != 1 or name.startswith((".", "/")) or path.exists():

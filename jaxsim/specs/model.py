@@ -21,7 +21,7 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelShape:
-    """Attention and a gated MLP in every layer. With `experts`, the MLP is a mixture of them."""
+    """Attention and an MLP in every layer. With `experts`, the MLP is a mixture of them."""
 
     name: str
     layers: int
@@ -48,6 +48,7 @@ class ModelShape:
     precision: Precision = "bf16"  # Of projections, plain MLPs and shared experts. The head and routers are 16-bit.
     expert_precision: Precision = "bf16"  # Of routed experts.
     kv_precision: KvPrecision = "bf16"
+    gated_mlp: bool = True  # GPT's MLP has two matrices, not three.
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -94,6 +95,8 @@ class ModelShape:
 
     def quantized(self, quantization: str | None = None, kv_cache_dtype: str = "auto") -> "ModelShape":
         """With `vllm serve`'s options of these names. What a quantised checkpoint keeps in 16 bits stays so."""
+        if not self.gated_mlp:
+            raise InputError(f"{self.name} has an ungated MLP, which is modelled only for training. Serve another.")
         kv_precision: Any = {"auto": self.kv_precision, "bfloat16": "bf16", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8"}.get(
             kv_cache_dtype, kv_cache_dtype
         )
@@ -172,7 +175,8 @@ class ModelShape:
         for prefix, (size, count) in {"": plain, "shared_": (self.shared_intermediate_size, self.moe_layers)}.items():
             if size:
                 width = size // tensor_parallel_size
-                matrices[f"{prefix}gate_up_proj"] = Matrix(2 * width, self.hidden_size, self.precision, count)
+                up_width = (1 + self.gated_mlp) * width
+                matrices[f"{prefix}gate_up_proj"] = Matrix(up_width, self.hidden_size, self.precision, count)
                 matrices[f"{prefix}down_proj"] = Matrix(self.hidden_size, width, self.precision, count)
         return matrices
 
@@ -191,7 +195,7 @@ class ModelShape:
         )
 
     def _weights(self, degree: int) -> list[Matrix]:
-        expert_width = 3 * self.intermediate_size // degree
+        expert_width = (2 + self.gated_mlp) * self.intermediate_size // degree
         return [
             *self.attention_matrices(degree).values(),
             *self.mlp_matrices(degree).values(),
