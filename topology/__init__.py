@@ -1,5 +1,54 @@
-"""The network between GPUs."""
+"""The network between GPUs: HB domains of K GPUs, joined by a rail-only, rail-optimized or plain Clos NIC network.
 
+    fabric = make_fabric("h100", 32768, kind="rail-only", hb_domain_size=256, nic_bandwidth="400Gb/s")  # Checked.
+    fabric = dataclasses.replace(fabric, hb_domain_size=k, nic=Link(bytes_per_s, fabric.nic.latency_s))  # Traced.
+    fabric.idealized()  # The Rail-only paper's assumptions, as values: full efficiency, no latency, phases in turn.
+
+    group = Group(per_domain=8, domains=16, domain_stride=4)  # Or strided_group(size, stride, K), placed_group(gpus, K).
+    collective_s(fabric, "all_gather", tensor_bytes, group)  # One of `COLLECTIVE_KINDS`; 0 on one GPU.
+    send_s(fabric, message_bytes, domains_apart=1, cross_rail=0)  # 0 domains apart is inside the HB domain.
+    bill_of_materials(fabric, Prices(transceiver_usd=150)).cost_usd
+
+Those are elementwise: sizes, groups and the fabric's numbers broadcast, may be traced, and need not be whole. A
+collective reads its placement from the group, so K acts on it through `strided_group` or the caller's own split.
+
+On the host, with each parallel degree split into (inside a domain, across domains), innermost first:
+
+    traffic = traffic_matrix(
+        {"tp": (8, 1), "ep": (1, 2), "dp": (1, 3), "pp": (1, 64)},
+        [
+            Exchange("tp", "all_gather", bytes_an_iteration),
+            Exchange("ep", "all_to_all", bytes_an_iteration),
+            Exchange("dp", "all_reduce", bytes_an_iteration, over=("ep", "dp")),
+            Exchange("pp", "pipeline", bytes_each_way_for_a_chunk, chunks=interleaving),
+        ],
+    )
+    traffic.shares(), traffic.idle_share(), traffic.bytes_by_path(), traffic.heat_map(bins=256, label="tp")
+"""
+
+from jaxsim.topology.bill import Bill, Prices, bill_of_materials
+from jaxsim.topology.collectives import collective_s, send_s
+from jaxsim.topology.fabric import COLLECTIVE_KINDS, FABRICS, Fabric, make_fabric
+from jaxsim.topology.group import Group, placed_group, strided_group
 from jaxsim.topology.link import Link
+from jaxsim.topology.traffic import Exchange, Traffic, group_members, traffic_matrix
 
-__all__ = ["Link"]
+__all__ = [
+    "COLLECTIVE_KINDS",
+    "FABRICS",
+    "Bill",
+    "Exchange",
+    "Fabric",
+    "Group",
+    "Link",
+    "Prices",
+    "Traffic",
+    "bill_of_materials",
+    "collective_s",
+    "group_members",
+    "make_fabric",
+    "placed_group",
+    "send_s",
+    "strided_group",
+    "traffic_matrix",
+]

@@ -1,0 +1,42 @@
+"""The shape of a folded Clos network whose leaf switches may be oversubscribed."""
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsim.topology.group import Values
+
+MAX_TIERS = 8
+_ROUNDING = 1e-9  # A network that is exactly full must not gain a tier or a switch from the last digit.
+
+
+def leaf_ports(radix: Values, oversubscription: Values) -> Values:
+    """The ports of a leaf switch that face GPUs."""
+    return radix * oversubscription / (1 + oversubscription)
+
+
+def capacity(tiers: int, radix: Values, oversubscription: Values) -> Values:
+    """The most endpoints that so many tiers can join."""
+    return radix if tiers == 1 else leaf_ports(radix, oversubscription) * radix * (radix / 2) ** (tiers - 2)
+
+
+def tiers(endpoints: Values, radix: Values, oversubscription: Values) -> Values:
+    """The fewest that join `endpoints`. The derivative is the slope from half as many endpoints to twice as many."""
+    count = jnp.ones(())
+    for fewer in range(1, MAX_TIERS):
+        load = endpoints / capacity(fewer, radix, oversubscription)
+        is_near = exceeds(2 * load, 1) & ~exceeds(load / 2, 1)
+        count += _with_slope_of(is_near * jnp.log2(load) / 2, exceeds(load, 1))
+    return count
+
+
+def exceeds(value: Values, limit: Values | float) -> Values:
+    return value > limit * (1 + _ROUNDING)
+
+
+def rounded_up(count: Values) -> Values:
+    """A whole number, with the derivative of `count`."""
+    return _with_slope_of(count, jnp.ceil(count * (1 - _ROUNDING)))
+
+
+def _with_slope_of(trend: Values, exact: Values) -> Values:
+    return lax.stop_gradient(exact) + (trend - lax.stop_gradient(trend))

@@ -1,0 +1,144 @@
+"""The time of a collective or a send, over HB domains and the NIC network. All of it is elementwise."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jaxtyping import ArrayLike
+
+from jaxsim.costs.pack.collective import COLLECTIVES, ring_share
+from jaxsim.errors import InputError
+from jaxsim.specs.names import suggest
+from jaxsim.topology.fabric import COLLECTIVE_KINDS, Fabric
+from jaxsim.topology.group import Group, Values
+from jaxsim.topology.link import as_float
+
+# A time, given the shares of NIC bytes that are forwarded to another rail first, and that leave their leaf switch.
+_Routed = Callable[[Values, Values], Values]
+
+
+def collective_s(fabric: Fabric, kind: str, tensor_bytes: ArrayLike, group: Group) -> Values:
+    """One of `COLLECTIVE_KINDS`; 0 on one GPU.
+
+    Bytes are counted as nccl-tests does: the whole tensor, and for all-to-all one GPU's buffer with its own part.
+    """
+    if kind not in COLLECTIVE_KINDS:
+        raise InputError(f"Unknown collective {kind!r}. {suggest(kind, COLLECTIVE_KINDS)}")
+    if kind == "all_to_all":
+        return _all_to_all_s(fabric, as_float(tensor_bytes), group)
+    return _ring_s(fabric, kind, as_float(tensor_bytes), group)
+
+
+def send_s(fabric: Fabric, message_bytes: ArrayLike, domains_apart: ArrayLike, cross_rail: ArrayLike = 0.0) -> Values:
+    """Point to point, while every GPU sends as far. `domains_apart` is 0 inside a domain; `cross_rail` is 0 or 1."""
+    message_bytes, domains_apart, pair = as_float(message_bytes), as_float(domains_apart), as_float(2)
+    # Packs time no send, but NCCL's all-to-all of two GPUs is one each way.
+    hb_latency_s = _hb_latency_s(fabric, "all_to_all", pair)
+    hb_s = _hb_tensor_s(fabric, "all_to_all", 2 * message_bytes, pair) / 2
+
+    def routed_s(forwarded: Values, leaving: Values) -> Values:
+        nic_s, forward_s = _nic_s(fabric, "send_recv", message_bytes, leaving), forwarded * hb_s
+        overlap_s = fabric.pipelining * jnp.minimum(nic_s, forward_s)
+        return fabric.nic.latency_s + forwarded * hb_latency_s + nic_s + forward_s - overlap_s
+
+    leaving = jnp.minimum(domains_apart / fabric.domains_per_leaf, 1)
+    remote_s = _best_route_s(fabric, routed_s, as_float(cross_rail), leaving)
+    return _blend(hb_latency_s + hb_s, remote_s, jnp.minimum(domains_apart, 1))
+
+
+def _ring_s(fabric: Fabric, kind: str, tensor_bytes: Values, group: Group) -> Values:
+    """In turn, rings in the domains and rings along the rails. Pipelined, NCCL's rings through all the GPUs."""
+    local, domains, size, passes = group.per_domain, group.domains, group.size, COLLECTIVES[kind]
+    rail_bytes = tensor_bytes / (local * group.evenness)  # Each NIC of a domain takes its part of the tensor.
+    local_share = (local - 1) / local
+    spans = _is_several(domains)
+
+    whole_s = _hb_tensor_s(fabric, kind, tensor_bytes, local)
+    hb_latency_s = _hb_latency_s(fabric, kind, local)
+    # NCCL has trees for the all-reduce, which move a ring's bytes in fewer hops.
+    rail_hops = passes * (jnp.log2(domains) if kind == "all_reduce" else domains - 1)
+    rail_sent = ring_share(kind, domains) * rail_bytes
+
+    # The long ring's messages are smaller by the number of domains, and so is the size that sets their efficiency.
+    pieces_s = domains * _hb_tensor_s(fabric, kind, tensor_bytes / domains, local)
+    ring_hb_latency_s = _hb_latency_s(fabric, kind, size - domains + 1)
+
+    def routed_s(forwarded: Values, leaving: Values) -> Values:
+        hop_s = fabric.nic.latency_s + forwarded * fabric.hb.latency_s
+        rails_s = rail_hops * hop_s + _nic_s(fabric, kind, rail_sent, leaving)
+        forward_s = forwarded * ring_share(kind, domains) * whole_s / (local * group.evenness)
+        in_turn_s = hb_latency_s + passes * local_share * whole_s + forward_s + rails_s
+
+        # A ring moves in step, at the pace of its slowest link.
+        sent = ring_share(kind, size)
+        ring_hb_s = ring_hb_latency_s + sent * (local_share + forwarded / (local * group.evenness)) * pieces_s
+        ring_nic_s = passes * (size - 1) * hop_s + _nic_s(fabric, kind, sent * rail_bytes, leaving)
+        ring_s = jnp.maximum(ring_hb_s, ring_nic_s)
+        pipelined_s = jnp.minimum(ring_s, in_turn_s) if kind == "all_reduce" else ring_s
+        return _blend(in_turn_s, pipelined_s, fabric.pipelining * spans)
+
+    # Of a ring's links from the members under one leaf, only the last goes up.
+    on_leaf = _domains_on_leaf(fabric, group)
+    leaving = jnp.clip(domains - on_leaf, 0, 1) / on_leaf
+    return _best_route_s(fabric, routed_s, group.cross_rail, leaving)
+
+
+def _all_to_all_s(fabric: Fabric, tensor_bytes: Values, group: Group) -> Values:
+    """A round for each domain. Forwarded, a round's data first crosses the HB domain to the rail that it is for."""
+    kind, local, domains = "all_to_all", group.per_domain, group.domains
+    spans = _is_several(domains)
+    remote_bytes = tensor_bytes * (1 - group.evenness / domains)
+    hb_latency_s = _hb_latency_s(fabric, kind, local)
+    round_s = _hb_tensor_s(fabric, kind, tensor_bytes / domains, local)  # If all of a round's bytes crossed.
+    own_domain_s = hb_latency_s + ring_share(kind, local) * round_s
+
+    def routed_s(forwarded: Values, leaving: Values) -> Values:
+        nic_s = (domains - 1) * fabric.nic.latency_s + _nic_s(fabric, kind, remote_bytes, leaving)
+        first_s = forwarded * (round_s + fabric.hb.latency_s) * spans
+        hb_s = own_domain_s + forwarded * round_s * (domains - 1)
+        # The NIC waits for the first round to be forwarded. Unforwarded, there is one phase, with both links at work.
+        pipelined_s = jnp.maximum(hb_s, first_s + nic_s)
+        in_turn_s = jnp.where(forwarded > 0, hb_s + forwarded * fabric.hb.latency_s * spans + nic_s, pipelined_s)
+        return _blend(in_turn_s, pipelined_s, fabric.pipelining)
+
+    # Even in a group that keeps to the same rails, only one of a domain's members is on the sender's.
+    cross_rail = 1 - (1 - group.cross_rail) / local
+    on_leaf = _domains_on_leaf(fabric, group)
+    leaving = jnp.maximum(domains - on_leaf, 0) / jnp.maximum(domains - 1, 1)
+    return _best_route_s(fabric, routed_s, cross_rail, leaving)
+
+
+def _best_route_s(fabric: Fabric, routed_s: _Routed, cross_rail: Values, leaving: Values) -> Values:
+    """Rail-only must forward what crosses rails. The others have a spine, and forward only if that is faster."""
+    forwarded_s = routed_s(cross_rail, leaving)
+    by_spine = cross_rail * fabric.is_kind("rail-optimized")  # Its rails share no leaf.
+    direct_s = routed_s(jnp.zeros(()), _blend(leaving, jnp.ones(()), by_spine))
+    return jnp.where(fabric.is_kind("rail-only") | (forwarded_s < direct_s), forwarded_s, direct_s)
+
+
+def _nic_s(fabric: Fabric, kind: str, sent_bytes: Values, leaving: Values) -> Values:
+    """The NIC's time, or the leaf's uplinks' if they take longer over the share that leaves it."""
+    uplink_load = leaving * fabric.oversubscription * fabric.has_uplinks
+    s_per_byte = 1 / (fabric.nic.bandwidth_bytes_per_s * fabric.nic_efficiency[kind])
+    return sent_bytes * s_per_byte * jnp.where(uplink_load >= 1, uplink_load, 1)
+
+
+def _hb_tensor_s(fabric: Fabric, kind: str, tensor_bytes: Values, gpus: Values) -> Values:
+    """The time for one HB link to carry a whole tensor, at the efficiency of its size."""
+    return fabric.hb_costs[kind].link_bytes(tensor_bytes, gpus) * (1 / fabric.hb.bandwidth_bytes_per_s)
+
+
+def _hb_latency_s(fabric: Fabric, kind: str, gpus: Values) -> Values:
+    return fabric.hb_costs[kind].hops(gpus) * fabric.hb.latency_s
+
+
+def _domains_on_leaf(fabric: Fabric, group: Group) -> Values:
+    return jnp.maximum(fabric.domains_per_leaf / group.domain_stride, 1)
+
+
+def _is_several(count: Values) -> Values:
+    """0 at one and 1 from two, with a ramp between so that relaxed counts meet no jump."""
+    return jnp.minimum(count - 1, 1)
+
+
+def _blend(start: Values, end: Values, share: Values) -> Values:
+    return (1 - share) * start + share * end

@@ -1,0 +1,161 @@
+"""HB domains, and the NIC network that joins them."""
+
+import dataclasses
+import math
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Int
+
+from jaxsim.costs.median_pack import median_pack
+from jaxsim.costs.pack import PACK_FAMILIES, GpuPack, load_pack, spec_sheet
+from jaxsim.errors import InputError
+from jaxsim.specs import Gpu, load_gpu, parse_bandwidth, parse_duration
+from jaxsim.specs.names import suggest
+from jaxsim.topology import clos
+from jaxsim.topology.group import Values
+from jaxsim.topology.hb_cost import HbCost, flat_cost, tabulated
+from jaxsim.topology.link import Link, as_float
+
+FABRICS = ("rail-only", "rail-optimized", "clos")
+COLLECTIVE_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+MAX_GPUS = 2**24
+
+# Fitted to NCCL on 10 nodes with one H100 each, by benchmarks/collective_accuracy.py. Efficiencies are shares of the
+# best rate that any collective sustained, which is also what `jaxsim fit` stores as a NIC's bandwidth.
+NIC_LATENCY_S = 7e-6
+NIC_EFFICIENCY = {"all_reduce": 1.0, "all_gather": 0.97, "reduce_scatter": 0.99, "all_to_all": 0.92, "send_recv": 0.51}
+
+
+def _kind_index(kind: str | ArrayLike) -> Array:
+    if not isinstance(kind, str):
+        return jnp.asarray(kind)
+    if kind not in FABRICS:
+        raise InputError(f"Unknown --fabric {kind!r}. {suggest(kind, FABRICS)}")
+    return jnp.asarray(FABRICS.index(kind))
+
+
+class Fabric(eqx.Module):
+    """Build it with `make_fabric`, and vary it with `dataclasses.replace`, which checks nothing and can be traced.
+
+    Nothing is static: every kind, size and GPU shares one compilation, and can sit on a `vmap` axis.
+    """
+
+    kind: Int[Array, "*#designs"] = eqx.field(converter=_kind_index)  # An index into `FABRICS`; a name is converted.
+    gpus: Values = eqx.field(converter=as_float)
+    hb_domain_size: Values = eqx.field(converter=as_float)
+    hb: Link
+    nic: Link
+    radix: Values = eqx.field(converter=as_float)  # Ports of a switch, each as fast as a NIC.
+    oversubscription: Values = eqx.field(converter=as_float)  # A leaf switch's ports down, for each port up.
+    pipelining: Values = eqx.field(converter=as_float)  # 1: both links work at once, as in NCCL. 0: in turn.
+    hb_costs: dict[str, HbCost]  # By collective.
+    nic_efficiency: dict[str, Values]  # By collective, and for "send_recv".
+
+    def is_kind(self, name: str) -> Values:
+        return self.kind == FABRICS.index(name)
+
+    @property
+    def endpoints(self) -> Values:
+        """The GPUs on one Clos network: a rail's on rail-only, and otherwise all."""
+        return jnp.where(self.is_kind("rail-only"), self.gpus / self.hb_domain_size, self.gpus)
+
+    @property
+    def has_uplinks(self) -> Values:
+        """Whether one switch is too small for a network."""
+        return clos.exceeds(self.endpoints, self.radix)
+
+    @property
+    def domains_per_leaf(self) -> Values:
+        """A rail's leaf switch reaches one GPU of each domain. A plain Clos leaf takes whole domains, or a part."""
+        ports = clos.leaf_ports(self.radix, self.oversubscription)
+        return jnp.where(self.is_kind("clos"), ports / self.hb_domain_size, ports)
+
+    def idealized(self) -> "Fabric":
+        """Under the Rail-only paper's assumptions: full efficiency, no latency, and phases one after another."""
+        return dataclasses.replace(
+            self,
+            hb=Link(self.hb.bandwidth_bytes_per_s, as_float(0)),
+            nic=Link(self.nic.bandwidth_bytes_per_s, as_float(0)),
+            pipelining=as_float(0),
+            hb_costs=dict.fromkeys(self.hb_costs, flat_cost()),
+            nic_efficiency=dict.fromkeys(self.nic_efficiency, as_float(1)),
+        )
+
+
+def make_fabric(
+    gpu: Gpu | str,
+    gpus: int,
+    *,
+    kind: str = "rail-optimized",
+    hb_domain_size: int | None = None,
+    hb_bandwidth: str | float | None = None,
+    hb_latency: str | float | None = None,
+    nic_bandwidth: str | float | None = None,
+    nic_latency: str | float | None = None,
+    radix: int = 64,
+    oversubscription: float = 1.0,
+    pipelined: bool = True,
+    pack: GpuPack | None = None,
+) -> Fabric:
+    """A fabric that can be built, from host values. What is left out is the GPU's.
+
+    Bandwidths and latencies are text with a unit, or numbers in bytes per second and seconds.
+    """
+    gpu = load_gpu(gpu) if isinstance(gpu, str) else gpu
+    pack = pack or _pack_of(gpu)
+    hb_domain_size = min(gpu.hb_domain_size, gpus) if hb_domain_size is None else hb_domain_size
+    _check_sizes(gpus, hb_domain_size, radix, oversubscription)
+    return Fabric(
+        _kind_index(kind),
+        as_float(gpus),
+        as_float(hb_domain_size),
+        _link("hb", hb_bandwidth, hb_latency, gpu.link_bandwidth_bytes_per_s, gpu.link_latency_s),
+        _link("nic", nic_bandwidth, nic_latency, gpu.nic_bandwidth_bytes_per_s, NIC_LATENCY_S),
+        as_float(radix),
+        as_float(oversubscription),
+        as_float(pipelined),
+        {each: tabulated(pack.collective(each, 2)) for each in COLLECTIVE_KINDS},
+        {each: as_float(efficiency) for each, efficiency in NIC_EFFICIENCY.items()},
+    )
+
+
+def _pack_of(gpu: Gpu) -> GpuPack:
+    name = gpu.pack or gpu.name
+    return load_pack(name) if gpu.pack or name in PACK_FAMILIES else median_pack(spec_sheet(gpu))
+
+
+def _check_sizes(gpus: int, hb_domain_size: int, radix: int, oversubscription: float) -> None:
+    for option, value, least in ("--gpus", gpus, 1), ("--hb-domain-size", hb_domain_size, 1), ("--radix", radix, 4):
+        if not least <= value <= MAX_GPUS or value % 1:
+            raise InputError(f"{option} is {value}; give a whole number from {least} to {MAX_GPUS:,}.")
+    if gpus % hb_domain_size:
+        raise InputError(
+            f"{gpus:,} GPUs do not fill HB domains of {hb_domain_size:,}. Give an --hb-domain-size that divides "
+            f"--gpus, or --gpus {math.ceil(gpus / hb_domain_size) * hb_domain_size}."
+        )
+    if radix % 2:
+        raise InputError(f"--radix is {radix}; give an even number, since half of a switch's ports face each way.")
+    if not 1 <= oversubscription < radix - 1 + 1e-9:
+        raise InputError(
+            f"--oversubscription is {oversubscription}; give 1 (non-blocking) to {radix - 1} (one uplink)."
+        )
+    if gpus > clos.capacity(clos.MAX_TIERS, as_float(radix), as_float(oversubscription)):
+        raise InputError(f"{gpus:,} GPUs need over {clos.MAX_TIERS} tiers of switches. Give a larger --radix.")
+
+
+def _link(
+    name: str, bandwidth: str | float | None, latency: str | float | None, usual_bytes_per_s: float, usual_s: float
+) -> Link:
+    try:
+        bytes_per_s = parse_bandwidth(bandwidth) if isinstance(bandwidth, str) else bandwidth
+        latency_s = parse_duration(latency) if isinstance(latency, str) else latency
+    except InputError as error:
+        raise InputError(f"--{name}-bandwidth or --{name}-latency: {error}") from None
+    bytes_per_s = usual_bytes_per_s if bytes_per_s is None else bytes_per_s
+    latency_s = usual_s if latency_s is None else latency_s
+    if not 1 <= bytes_per_s <= 1e18:
+        raise InputError(f"--{name}-bandwidth is {bandwidth}; give 1 to 1e18 bytes a second.")
+    if not 0 <= latency_s <= 1:
+        raise InputError(f"--{name}-latency is {latency}; give 0 to 1 second.")
+    return Link(as_float(bytes_per_s), as_float(latency_s))

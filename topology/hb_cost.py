@@ -1,0 +1,61 @@
+"""A pack's collective as a table, so that message sizes can be traced and every GPU's has the same shape."""
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxsim.costs.pack import Collective
+from jaxsim.costs.pack.collective import ring_share
+from jaxsim.topology.group import Values
+from jaxsim.topology.link import as_float
+
+# The built-in packs have their knots at powers of two, so the table holds them exactly.
+_GPUS = 2.0 ** np.arange(25)
+_BYTES = 2.0 ** np.arange(41)
+_FRACTION_BITS, _EXPONENT_BIAS = 52, 1023  # Of a float64.
+
+
+class HbCost(eqx.Module):
+    """Latency and efficiency inside one HB domain, at each power of two and linear between."""
+
+    hops_by_gpus: Float[Array, " gpus"] = eqx.field(converter=as_float)
+    link_bytes_by_size: Float[Array, "gpus bytes"] = eqx.field(converter=as_float)
+
+    def hops(self, gpus: Values) -> Values:
+        """The least time, over the link's latency."""
+        index, share = _octave(gpus, len(_GPUS))
+        return _between(self.hops_by_gpus, index, share)
+
+    def link_bytes(self, tensor_bytes: Values, gpus: Values) -> Values:
+        """`tensor_bytes` over the efficiency at that size."""
+        row, row_share = _octave(gpus, len(_GPUS))
+        column, share = _octave(tensor_bytes, len(_BYTES))
+        table, index = self.link_bytes_by_size.ravel(), row * len(_BYTES) + column
+        fewer, more = _between(table, index, share), _between(table, index + len(_BYTES), share)
+        return fewer + row_share * (more - fewer)
+
+
+def tabulated(collective: Collective) -> HbCost:
+    gpus = np.maximum(_GPUS, 2)[:, None]  # One GPU sends nothing, so it has no efficiency of its own.
+    link_bytes = collective(_BYTES, gpus, 1.0, 0.0) / ring_share(collective.kind, gpus)
+    return HbCost(as_float(collective.hops(_GPUS)), as_float(link_bytes))
+
+
+def flat_cost(efficiency: float = 1.0) -> HbCost:
+    """No latency, and one efficiency at every size."""
+    return HbCost(as_float(0 * _GPUS), as_float(np.tile(_BYTES / efficiency, (len(_GPUS), 1))))
+
+
+def _octave(value: Values, knots: int) -> tuple[Int[Array, "*#designs"], Values]:
+    """The power of two below `value`, and how far it is to the next. Reading the exponent spares a log or a search."""
+    exponent = lax.bitcast_convert_type(lax.stop_gradient(value), jnp.int64) >> _FRACTION_BITS
+    index = jnp.clip(exponent - _EXPONENT_BIAS, 0, knots - 2)
+    reciprocal = lax.bitcast_convert_type((_EXPONENT_BIAS - index) << _FRACTION_BITS, jnp.float64)
+    return index, value * reciprocal - 1
+
+
+def _between(table: Float[Array, " knots"], index: Int[Array, "*#designs"], share: Values) -> Values:
+    low, high = (table.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False) for at in (index, index + 1))
+    return low + share * (high - low)
