@@ -4,7 +4,7 @@
     fabric = dataclasses.replace(fabric, hb_domain_size=k, nic=Link(bytes_per_s, fabric.nic.latency_s))  # Traced.
     fabric.idealized()  # The Rail-only paper's assumptions, as values: full efficiency, no latency, phases in turn.
 
-    group = Group(per_domain=8, domains=16, domain_stride=4)  # Or strided_group(size, stride, K), placed_group(gpus, K).
+    group = Group(per_domain=8, domains=16, domain_stride=4)  # Or from `strided_group` or `placed_group`.
     collective_s(fabric, "all_gather", tensor_bytes, group)  # One of `COLLECTIVE_KINDS`; 0 on one GPU.
     send_s(fabric, message_bytes, domains_apart=1, cross_rail=0)  # 0 domains apart is inside the HB domain.
     bill_of_materials(fabric, Prices(transceiver_usd=150)).cost_usd
@@ -24,11 +24,15 @@ On the host, with each parallel degree split into (inside a domain, across domai
         ],
     )
     traffic.shares(), traffic.idle_share(), traffic.bytes_by_path(), traffic.heat_map(bins=256, label="tp")
+
+    impact = failure_impact(fabric, "rail_switch")  # One of `FAILURES`.
+    impact.gpus_affected, impact.spares_to_recover, impact.slowdown(lambda fabric: any_time_s(fabric))
 """
 
-from jaxsim.topology.bill import Bill, Prices, bill_of_materials
+from jaxsim.topology.bill import Bill, Prices, bill_of_materials, make_prices
 from jaxsim.topology.collectives import collective_s, send_s
 from jaxsim.topology.fabric import COLLECTIVE_KINDS, FABRICS, Fabric, make_fabric
+from jaxsim.topology.failures import FAILURES, Impact, Spares, failure_impact
 from jaxsim.topology.group import Group, placed_group, strided_group
 from jaxsim.topology.link import Link
 from jaxsim.topology.traffic import Exchange, Traffic, group_members, traffic_matrix
@@ -36,17 +40,22 @@ from jaxsim.topology.traffic import Exchange, Traffic, group_members, traffic_ma
 __all__ = [
     "COLLECTIVE_KINDS",
     "FABRICS",
+    "FAILURES",
     "Bill",
     "Exchange",
     "Fabric",
     "Group",
+    "Impact",
     "Link",
     "Prices",
+    "Spares",
     "Traffic",
     "bill_of_materials",
     "collective_s",
+    "failure_impact",
     "group_members",
     "make_fabric",
+    "make_prices",
     "placed_group",
     "send_s",
     "strided_group",

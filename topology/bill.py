@@ -3,6 +3,7 @@
 import equinox as eqx
 import jax.numpy as jnp
 
+from jaxsim.errors import InputError
 from jaxsim.topology import clos
 from jaxsim.topology.fabric import Fabric
 from jaxsim.topology.group import Values
@@ -22,6 +23,16 @@ class Prices(eqx.Module):
     hb_doubling_usd: Values = eqx.field(converter=as_float, default=100.0)
     hb_doubling_w: Values = eqx.field(converter=as_float, default=2.0)
     bandwidth_exponent: Values = eqx.field(converter=as_float, default=1.0)  # All grow as this power of bandwidth.
+
+
+def make_prices(**values: float | None) -> Prices:
+    """Checked, from host values. Those that are None keep their defaults."""
+    given = {name: value for name, value in values.items() if value is not None}
+    for name, value in given.items():
+        most = 4 if name == "bandwidth_exponent" else 1e9
+        if not 0 <= value <= most:
+            raise InputError(f"--{name.replace('_', '-')} is {value}; give a number from 0 to {most:,.0f}.")
+    return Prices(**{name: as_float(value) for name, value in given.items()})
 
 
 class Bill(eqx.Module):
@@ -49,8 +60,10 @@ def bill_of_materials(fabric: Fabric, prices: Prices | None = None) -> Bill:
     prices = prices or Prices()
     tiers = clos.tiers(fabric.endpoints, fabric.radix, fabric.oversubscription)
     links_between_switches = (tiers - 1) * clos.rounded_up(fabric.gpus / fabric.oversubscription)
-    # Rails may share a switch, so only the total is rounded.
-    switches = clos.rounded_up((fabric.gpus + 2 * links_between_switches) / fabric.radix)
+    # Rails may share a switch, so only the total is rounded. But without uplinks, a rail cannot straddle two.
+    packed = (fabric.gpus + 2 * links_between_switches) / fabric.radix
+    needed = jnp.where(fabric.has_uplinks, packed, fabric.gpus / fabric.gpus_per_leaf)
+    switches = clos.with_slope_of(packed, clos.rounded_up(needed))
     transceivers = 2 * (fabric.gpus + links_between_switches)
     ports = switches * fabric.radix
 

@@ -25,7 +25,7 @@ def tiers(endpoints: Values, radix: Values, oversubscription: Values) -> Values:
     for fewer in range(1, MAX_TIERS):
         load = endpoints / capacity(fewer, radix, oversubscription)
         is_near = exceeds(2 * load, 1) & ~exceeds(load / 2, 1)
-        count += _with_slope_of(is_near * jnp.log2(load) / 2, exceeds(load, 1))
+        count += with_slope_of(is_near * jnp.log2(load) / 2, exceeds(load, 1))
     return count
 
 
@@ -35,8 +35,9 @@ def exceeds(value: Values, limit: Values | float) -> Values:
 
 def rounded_up(count: Values) -> Values:
     """A whole number, with the derivative of `count`."""
-    return _with_slope_of(count, jnp.ceil(count * (1 - _ROUNDING)))
+    return with_slope_of(count, jnp.ceil(count * (1 - _ROUNDING)))
 
 
-def _with_slope_of(trend: Values, exact: Values) -> Values:
+def with_slope_of(trend: Values, exact: Values) -> Values:
+    """The value of `exact`, and the derivative of `trend`."""
     return lax.stop_gradient(exact) + (trend - lax.stop_gradient(trend))

@@ -7,8 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
-from jaxsim.costs.median_pack import median_pack
-from jaxsim.costs.pack import PACK_FAMILIES, GpuPack, load_pack, spec_sheet
+from jaxsim.costs.pack import PACK_FAMILIES, GpuPack, load_pack, nearest_pack, spec_sheet
 from jaxsim.errors import InputError
 from jaxsim.specs import Gpu, load_gpu, parse_bandwidth, parse_duration
 from jaxsim.specs.names import suggest
@@ -64,6 +63,12 @@ class Fabric(eqx.Module):
     def has_uplinks(self) -> Values:
         """Whether one switch is too small for a network."""
         return clos.exceeds(self.endpoints, self.radix)
+
+    @property
+    def gpus_per_leaf(self) -> Values:
+        """Networks that need no uplinks share a switch, as many as fit whole."""
+        sharing = jnp.floor(self.radix / self.endpoints) * self.endpoints
+        return jnp.where(self.has_uplinks, clos.leaf_ports(self.radix, self.oversubscription), sharing)
 
     @property
     def domains_per_leaf(self) -> Values:
@@ -122,7 +127,7 @@ def make_fabric(
 
 def _pack_of(gpu: Gpu) -> GpuPack:
     name = gpu.pack or gpu.name
-    return load_pack(name) if gpu.pack or name in PACK_FAMILIES else median_pack(spec_sheet(gpu))
+    return load_pack(name) if gpu.pack or name in PACK_FAMILIES else nearest_pack(spec_sheet(gpu))
 
 
 def _check_sizes(gpus: int, hb_domain_size: int, radix: int, oversubscription: float) -> None:

@@ -9,6 +9,7 @@ import jax
 import typer
 
 from jaxsim.cli.fit import fit
+from jaxsim.cli.network import network
 from jaxsim.cli.simulate import simulate
 from jaxsim.errors import InputError
 
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 app.command()(simulate)
 app.command()(fit)
+app.command()(network)
 
 
 def main() -> None:

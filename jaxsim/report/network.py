@@ -1,0 +1,98 @@
+"""What `jaxsim network` prints."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from rich.console import Console
+
+from jaxsim.report.serving import number_table
+from jaxsim.topology import (
+    FABRICS,
+    FAILURES,
+    Fabric,
+    Group,
+    Prices,
+    bill_of_materials,
+    collective_s,
+    failure_impact,
+)
+
+_TENSOR_BYTES = 2.0**30  # Of the collectives that show what the fabric's kind and its failures do to time.
+_TIMED = ("all_reduce", "all_to_all")
+_COUNTS = ("tiers", "switches", "transceivers")
+_KEYS = {kind: kind.replace("-", "_") for kind in FABRICS}
+_ROWS = {  # Key, and its unit in the table.
+    "Tiers": ("tiers", 1),
+    "Switches": ("switches", 1),
+    "Transceivers": ("transceivers", 1),
+    "Cost, $": ("cost_usd", 1),
+    "Power, W": ("power_w", 1),
+    "HB domains, $ (assumed)": ("hb_cost_usd", 1),
+    "HB domains, W (assumed)": ("hb_power_w", 1),
+    "All-reduce of 1 GiB, us": ("all_reduce_s", 1e6),
+    "All-to-all of 1 GiB, us": ("all_to_all_s", 1e6),
+}
+
+
+def network_summary(fabric: Fabric, prices: Prices | None = None, *, failures: bool = False) -> dict[str, Any]:
+    """`fabric` built as each of `FABRICS`, ready for JSON. Times are of collectives over the whole cluster."""
+    summary: dict[str, Any] = {
+        **{name: int(getattr(fabric, name)) for name in ("gpus", "hb_domain_size", "radix")},
+        "oversubscription": float(fabric.oversubscription),
+        "hb_bandwidth_bytes_per_s": float(fabric.hb.bandwidth_bytes_per_s),
+        "nic_bandwidth_bytes_per_s": float(fabric.nic.bandwidth_bytes_per_s),
+        "prices": {name: float(value) for name, value in vars(prices or Prices()).items()},
+    }
+    for kind, key in _KEYS.items():
+        built = dataclasses.replace(fabric, kind=kind)  # type: ignore[arg-type]
+        bill = vars(jax.jit(bill_of_materials)(built, prices))
+        summary[key] = {name: round(float(value), None if name in _COUNTS else 2) for name, value in bill.items()}
+        summary[key] |= {f"{each}_s": float(_whole_cluster_s(each, built)) for each in _TIMED}
+        if failures:
+            summary[key]["failures"] = {each: _failure_summary(built, each) for each in FAILURES}
+    for name, key in ("cost", "cost_usd"), ("power", "power_w"):
+        spent, with_spine = summary["rail_only"][key], summary["rail_optimized"][key]
+        summary[f"{name}_saved_percent"] = 100 * (1 - spent / with_spine) if with_spine else 0.0
+    return summary
+
+
+def print_network(summary: dict[str, Any]) -> None:
+    console = Console(highlight=False, markup=False, soft_wrap=True)
+    console.print(
+        "{gpus:,} GPUs in HB domains of {hb_domain_size:,}, on switches of radix {radix} "
+        "oversubscribed {oversubscription:g}:1".format(**summary)
+    )
+    rows = {
+        label: {kind: unit * summary[key][name] for kind, key in _KEYS.items()} for label, (name, unit) in _ROWS.items()
+    }
+    console.print(number_table("", rows, ",.0f"))
+    console.print(
+        "Against rail-optimized, rail-only saves {cost_saved_percent:.1f}% of the NIC network's cost "
+        "and {power_saved_percent:.1f}% of its power.".format(**summary)
+    )
+    if "failures" in summary["rail_only"]:
+        for failure in FAILURES:
+            columns = {kind: summary[key]["failures"][failure] for kind, key in _KEYS.items()}
+            rows = {
+                name.replace("_", " "): {kind: round(each[name], 3) for kind, each in columns.items()}
+                for name in columns["rail-only"]
+                if any(each[name] for each in columns.values())
+            }
+            console.print(number_table(f"Lost: {failure}", rows, ","))
+
+
+def _failure_summary(fabric: Fabric, failure: str) -> dict[str, float]:
+    impact = failure_impact(fabric, failure)
+    return {
+        "gpus_affected": impact.gpus_affected,
+        "spare_gpus_to_resume": impact.spare_gpus_to_resume,
+        **{f"{each}_slowdown": impact.slowdown(functools.partial(_whole_cluster_s, each)) for each in _TIMED},
+        **{f"spare_{part}_to_recover": count for part, count in impact.spares_to_recover._asdict().items()},
+    }
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _whole_cluster_s(kind: str, fabric: Fabric) -> jax.Array:
+    return collective_s(fabric, kind, _TENSOR_BYTES, Group(fabric.hb_domain_size, fabric.gpus / fabric.hb_domain_size))

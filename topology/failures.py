@@ -1,0 +1,81 @@
+"""What one failure does to a synchronous job that fills the fabric. On the host, for a fabric that can be built."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import ArrayLike
+
+from jaxsim.errors import InputError
+from jaxsim.specs.names import suggest
+from jaxsim.topology.fabric import Fabric
+from jaxsim.topology.link import Link, as_float
+
+FAILURES = ("gpu", "hb_domain", "nic_link", "rail_switch")
+
+
+class Spares(NamedTuple):
+    gpus: int = 0
+    switches: int = 0
+    transceivers: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Impact:
+    gpus_affected: int  # Lost, or without their NIC.
+    spare_gpus_to_resume: int  # Before anything is repaired; 0 if rerouting is enough.
+    spares_to_recover: Spares  # To run at full speed again.
+    healthy: Fabric
+    rerouted: Fabric  # As the resumed job finds it: every group waits for the slowest.
+
+    def slowdown(self, time_s: Callable[[Fabric], ArrayLike]) -> float:
+        """How many times as long anything takes once resumed, such as a collective or a whole iteration."""
+        before_s, after_s = (float(as_float(time_s(fabric))) for fabric in (self.healthy, self.rerouted))
+        return after_s / before_s if before_s else 1.0
+
+
+def failure_impact(fabric: Fabric, failure: str) -> Impact:
+    """One of `FAILURES`. On plain Clos, the "rail_switch" is a leaf switch."""
+    if failure not in FAILURES:
+        raise InputError(f"Unknown failure {failure!r}. {suggest(failure, FAILURES)}")
+    gpus, size = int(fabric.gpus), int(fabric.hb_domain_size)
+    if failure == "hb_domain":
+        return Impact(size, size, Spares(gpus=size), fabric, fabric)
+    if failure == "gpu":
+        return _lost_gpu(fabric, size)
+    if failure == "nic_link":
+        return _lost_nics(fabric, 1, 1, Spares(transceivers=2))
+    behind = min(math.floor(float(fabric.gpus_per_leaf) + 1e-9), gpus)
+    per_domain = min(behind, size) if fabric.is_kind("clos") else math.ceil(behind / (gpus // size))
+    return _lost_nics(fabric, behind, per_domain, Spares(switches=1))
+
+
+def _lost_gpu(fabric: Fabric, size: int) -> Impact:
+    # On rail-only a lone spare reaches no other rail, so the whole domain's work moves to a spare domain.
+    if fabric.is_kind("rail-only") or size == 1:
+        return Impact(1, size, Spares(gpus=size), fabric, fabric)
+    # With a spine any idle GPU will do, but it is outside the domain, whose traffic then runs at the NIC's pace.
+    hb, nic = fabric.hb, fabric.nic
+    over_nic = Link(
+        jnp.minimum(hb.bandwidth_bytes_per_s, nic.bandwidth_bytes_per_s), jnp.maximum(hb.latency_s, nic.latency_s)
+    )
+    return Impact(1, 1, Spares(gpus=size), fabric, dataclasses.replace(fabric, hb=over_nic))
+
+
+def _lost_nics(fabric: Fabric, lost: int, per_domain: int, spares: Spares) -> Impact:
+    """Their traffic is forwarded through the HB domain, and spread over the NICs that it has left."""
+    size = int(fabric.hb_domain_size)
+    if size == fabric.gpus:
+        return Impact(lost, 0, spares, fabric, fabric)
+    if per_domain == size:  # Whole domains are cut off, and their work must move.
+        return Impact(lost, math.ceil(lost / size) * size, spares, fabric, fabric)
+    # Without a spine, the far end must change rails too.
+    crossings = 2 if fabric.is_kind("rail-only") else 1
+    nic_s_per_byte = size / (size - per_domain) / fabric.nic.bandwidth_bytes_per_s
+    hb_s_per_byte = 1 / fabric.hb.bandwidth_bytes_per_s
+    in_turn = nic_s_per_byte + crossings * hb_s_per_byte
+    s_per_byte = in_turn + fabric.pipelining * (jnp.maximum(nic_s_per_byte, hb_s_per_byte) - in_turn)
+    detour = Link(1 / s_per_byte, fabric.nic.latency_s + crossings * fabric.hb.latency_s)
+    return Impact(lost, 0, spares, fabric, dataclasses.replace(fabric, nic=detour))
