@@ -8,6 +8,7 @@ jax.config.update("jax_enable_x64", True)
 from jaxsim.costs import load_costs, save_costs  # noqa: E402
 from jaxsim.errors import InputError  # noqa: E402
 from jaxsim.serving import Deployment, Failure, Result, Slo, deploy, elasticities, simulate  # noqa: E402
+from jaxsim.training import train, training_job  # noqa: E402
 from jaxsim.workload import Workload, generate, make_workload, read_trace  # noqa: E402
 
 __all__ = [
@@ -25,4 +26,6 @@ __all__ = [
     "read_trace",
     "save_costs",
     "simulate",
+    "train",
+    "training_job",
 ]

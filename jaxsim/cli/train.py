@@ -1,0 +1,75 @@
+"""`jaxsim train`."""
+
+import json
+from typing import Annotated, Any, get_args
+
+import typer
+
+import jaxsim
+from jaxsim.cli import options
+from jaxsim.report.training import print_training, training_summary
+from jaxsim.topology import FABRICS
+from jaxsim.training import PRESETS, RECOMPUTE
+from jaxsim.training.recipe import Overlap
+from jaxsim.training.space import OPTIONS
+
+
+def _recipe(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Recipe")
+
+
+def _layout(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Layout: what is left out is searched")
+
+
+def _network(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Network: by default, the GPU's")
+
+
+def train(
+    model: options.Model,
+    gpu: Annotated[str, typer.Option(help="A built-in name such as h100, or a .toml spec sheet.")],
+    gpus: Annotated[int, typer.Option(help="How many.")],
+    global_batch_size: Annotated[int, _recipe("Sequences in an iteration.")],
+    seq_length: Annotated[int | None, _recipe("Tokens. By default, the model's longest, up to 4,096.")] = None,
+    preset: Annotated[str, _recipe(f"Defaults and assumptions: {', '.join(PRESETS)}.")] = "default",
+    precision: Annotated[str | None, _recipe("bf16 (the default) or fp8.")] = None,
+    attention: Annotated[str | None, _recipe("flash (the default) or unfused.")] = None,
+    dropout: Annotated[bool | None, _recipe("Off by default.", "--dropout/--no-dropout")] = None,
+    overlap: Annotated[
+        str | None, _recipe(f"What hides behind compute: none, all, or some of {','.join(get_args(Overlap))}.")
+    ] = None,
+    grad_reduce_in_bf16: Annotated[bool | None, _recipe("By default, gradients are reduced in 32 bits.")] = None,
+    gradient_accumulation_fusion: Annotated[bool | None, _recipe("On by default.")] = None,
+    gpu_memory_utilization: Annotated[float | None, _recipe("The share that tensors may fill; 0.9.")] = None,
+    tp: Annotated[int | None, _layout("GPUs that share each matrix.", OPTIONS["tp"], "-tp")] = None,
+    cp: Annotated[int | None, _layout("GPUs that share each sequence.", OPTIONS["cp"], "-cp")] = None,
+    pp: Annotated[int | None, _layout("Pipeline stages.", OPTIONS["pp"], "-pp")] = None,
+    dp: Annotated[int | None, _layout("Copies of the pipeline.", OPTIONS["dp"], "-dp")] = None,
+    ep: Annotated[int | None, _layout("Copies that share the experts.", OPTIONS["ep"], "-ep")] = None,
+    interleave: Annotated[int | None, _layout("Chunks of layers on each stage.")] = None,
+    micro_batch_size: Annotated[int | None, _layout("Sequences.")] = None,
+    zero_stage: Annotated[int | None, _layout("0 to 3.")] = None,
+    recompute: Annotated[str | None, _layout(f"{', '.join(RECOMPUTE)}.")] = None,
+    sequence_parallel: Annotated[bool | None, _layout("Split norms and residuals over TP.")] = None,
+    fabric: Annotated[str, _network(f"{', '.join(FABRICS)}.")] = "rail-optimized",
+    hb_domain_size: Annotated[int | None, _network("GPUs in an HB domain.")] = None,
+    hb_bandwidth: Annotated[str | None, _network("Inside it, for each GPU and one way, such as 450GB/s.")] = None,
+    hb_latency: Annotated[str | None, _network("Per hop, such as 2us.")] = None,
+    nic_bandwidth: Annotated[str | None, _network("For each GPU and one way, such as 400Gb/s.")] = None,
+    nic_latency: Annotated[str | None, _network("Per hop, such as 7us.")] = None,
+    radix: Annotated[int | None, _network("Ports of a switch; 64.")] = None,
+    oversubscription: Annotated[float | None, _network("A leaf switch's ports down for each one up; 1.")] = None,
+    top: Annotated[int, options.output("How many layouts to list.")] = 5,
+    as_json: options.Json = False,
+) -> None:
+    """Time one training iteration, in a given layout or in the fastest that fits."""
+    settings = dict(locals())  # The options are named as the function's settings.
+    del settings["as_json"]
+    if overlap is not None:
+        settings["overlap"] = {"none": (), "all": get_args(Overlap)}.get(overlap, overlap.split(","))
+    summary = training_summary(jaxsim.train(**settings))
+    if as_json:
+        typer.echo(json.dumps(summary, allow_nan=False))
+    else:
+        print_training(summary)

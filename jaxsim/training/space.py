@@ -1,0 +1,176 @@
+"""Every layout that a job can run in, memory aside."""
+
+import math
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsim.errors import InputError
+from jaxsim.training.job import Job
+from jaxsim.training.layout import RECOMPUTE, SELECTIVE, ZERO_STAGES, Layout
+from jaxsim.training.recipe import check_choice, check_count
+
+MAX_LAYOUTS = 2**23
+_TILE_TOKENS = 128  # Shorter parts would leave FlashAttention's tiles part empty, which is not modelled.
+OPTIONS = {
+    "tp": "--tensor-parallel-size",
+    "cp": "--context-parallel-size",
+    "pp": "--pipeline-parallel-size",
+    "dp": "--data-parallel-size",
+    "ep": "--expert-parallel-size",
+}
+
+
+class _Choice(NamedTuple):
+    name: str
+    values: Any
+    is_valid: Callable[[Any], Any]  # Of a layout that has this choice and the earlier ones.
+    rule: str
+
+
+def valid_layouts(job: Job, **fixed: Any) -> Layout:
+    """Those that agree with the `fixed` fields of `Layout`, and with the job's preset. `recompute` is given by name."""
+    fixed = _checked(dict(job.preset_layout) | {name: value for name, value in fixed.items() if value is not None})
+    columns: dict[str, np.ndarray] = {}
+    for name, values, is_valid, rule in _choices(job, fixed):
+        values = np.asarray(values, np.int32)
+        earlier = {key: column[:, None] for key, column in columns.items()}
+        count = len(next(iter(columns.values()), [0]))
+        valid = np.broadcast_to(is_valid(SimpleNamespace(**earlier, **{name: values})), (count, len(values)))
+        chosen = valid & (values == fixed[name]) if name in fixed else valid
+        if not chosen.any():
+            raise InputError(_refusal(job, name, fixed.get(name), values[valid.any(axis=0)], rule))
+        if np.count_nonzero(chosen) > MAX_LAYOUTS:
+            raise InputError(
+                f"There are more than {MAX_LAYOUTS:,} layouts. Fix one setting, such as --zero-stage or {OPTIONS['cp']}."
+            )
+        repeats = np.count_nonzero(chosen, axis=1)
+        columns = {key: column.repeat(repeats) for key, column in columns.items()}
+        columns[name] = np.broadcast_to(values, chosen.shape)[chosen]
+    return Layout(**columns)
+
+
+def usable_domain_size(job: Job) -> int:
+    """The most GPUs of each HB domain with which the job's GPUs make equal domains."""
+    return max(size for size in _divisors(job.gpus) if size <= float(job.fabric.hb_domain_size))
+
+
+def _choices(job: Job, fixed: dict[str, int]) -> Iterator[_Choice]:
+    model, recipe, gpus = job.model, job.recipe, job.gpus
+    length, batch, is_flash = recipe.seq_length, recipe.global_batch_size, recipe.attention == "flash"
+    degrees, domain = _divisors(gpus), usable_domain_size(job)
+
+    splits = model.tensor_parallel_sizes if job.assumptions.whole_heads else degrees
+    yield _Choice("tp", splits, lambda x: gpus % x.tp == 0, "TP must divide the GPUs, the heads and the MLP")
+    can_ring = is_flash and not model.sliding_window
+
+    def is_tiled(cp: np.ndarray) -> np.ndarray:
+        return length >= 2 * cp * _TILE_TOKENS
+
+    yield _Choice(
+        "cp",
+        degrees,
+        lambda x: (x.cp == 1) | (can_ring & (gpus // x.tp % x.cp == 0) & (length % (2 * x.cp) == 0) & is_tiled(x.cp)),
+        "CP needs FlashAttention and no sliding window; it must divide the GPUs left, and give each GPU two equal "
+        f"parts of the sequence of at least {_TILE_TOKENS} tokens",
+    )
+    yield _Choice(
+        "pp",
+        degrees,
+        lambda x: (gpus // (x.tp * x.cp) % x.pp == 0) & _fills(job, x.pp),
+        f"PP must divide the GPUs left, and share {model.layers} layers evenly or with shorter first and last stages",
+    )
+    yield _Choice(
+        "dp",
+        degrees,
+        lambda x: (gpus // (x.tp * x.cp * x.pp) == x.dp) & (batch % x.dp == 0),
+        f"TP x CP x PP x DP must be {gpus:,}, and DP must divide --global-batch-size {batch:,}",
+    )
+    members, placing = _divisors(domain), f"the groups' members in an HB domain must divide them and fill its {domain}"
+    yield _Choice("tp_hb", members, lambda x: x.tp % x.tp_hb == 0, placing)
+    yield _Choice("cp_hb", members, lambda x: np.gcd(x.cp, domain // x.tp_hb) % x.cp_hb == 0, placing)
+    yield _Choice("pp_hb", members, lambda x: np.gcd(x.pp, domain // (x.tp_hb * x.cp_hb)) % x.pp_hb == 0, placing)
+    yield _Choice(
+        "dp_hb",
+        members,
+        lambda x: (domain // (x.tp_hb * x.cp_hb * x.pp_hb) == x.dp_hb) & (x.dp % x.dp_hb == 0),
+        placing,
+    )
+    yield _Choice(
+        "ep",
+        _divisors(max(model.experts, 1)),
+        lambda x: (x.dp % x.ep == 0) & ((x.ep % x.dp_hb == 0) | (x.dp_hb % x.ep == 0)),
+        "EP must divide the experts and DP",
+    )
+    yield _Choice(
+        "micro_batch_size",
+        _divisors(batch),
+        lambda x: batch // x.dp % x.micro_batch_size == 0,
+        "it must divide DP's share",
+    )
+    yield _Choice(
+        "interleave",
+        sorted({chunks for pp in degrees for chunks in _divisors(-(-model.layers // pp))}),
+        lambda x: (
+            (x.interleave == 1)
+            | (
+                (x.pp > 1)
+                & (batch // (x.dp * x.micro_batch_size) % x.pp == 0)
+                & (-model.layers // x.pp % x.interleave == 0)
+            )
+        ),
+        "interleaving needs a pipeline and micro-batches that PP divides, and must divide a stage's layers",
+    )
+    # Unless asked for, choices that change nothing, or that can only be slower, are left out.
+    yield _Choice(
+        "sequence_parallel",
+        (0, 1),
+        lambda x: (
+            (x.sequence_parallel == 0)
+            | (not job.assumptions.whole_heads)
+            | ((length // x.cp % x.tp == 0) & ((x.tp > 1) | ("sequence_parallel" in fixed)))
+        ),
+        "sequence parallelism needs TP to divide each GPU's part of the sequence",
+    )
+    yield _Choice(
+        "zero_stage", ZERO_STAGES, lambda x: (x.zero_stage == 0) | (x.dp * x.cp > 1) | ("zero_stage" in fixed), ""
+    )
+    keeps_scores = not is_flash or "recompute" in fixed
+    yield _Choice("recompute", range(len(RECOMPUTE)), lambda x: (x.recompute != SELECTIVE) | keeps_scores, "")
+
+
+def _fills(job: Job, pp: np.ndarray) -> np.ndarray:
+    """Whether the layers fill all stages equally, except perhaps the first and the last."""
+    layers = job.model.layers
+    spare = -layers % pp
+    return (spare <= 2 * -(-layers // pp)) if job.assumptions.uneven_stages else (spare == 0)
+
+
+def _divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
+def _option(name: str) -> str:
+    return OPTIONS.get(name, "--" + name.replace("_", "-"))
+
+
+def _checked(fixed: dict[str, Any]) -> dict[str, int]:
+    named = {"recompute": RECOMPUTE, "zero_stage": ZERO_STAGES, "sequence_parallel": (False, True)}
+    for name, value in fixed.items():
+        if name not in Layout._fields:
+            raise InputError(f"A layout has no {name!r}. It has {', '.join(Layout._fields)}.")
+        if name in named:
+            check_choice(_option(name), value, named[name])
+        else:
+            check_count(_option(name), value)
+    return {name: named[name].index(value) if name in named else value for name, value in fixed.items()}
+
+
+def _refusal(job: Job, name: str, value: int | None, others: np.ndarray, rule: str) -> str:
+    subject = f"{job.model.name} on {job.gpus:,} GPUs has no layout"
+    if not len(others):
+        return f"{subject}: {rule}. Change --gpus, --global-batch-size or a setting of the layout."
+    return f"{subject} with {_option(name)} {value}: {rule}. Choose from {', '.join(map(str, others))}."
