@@ -38,6 +38,10 @@ def rounded_up(count: Values) -> Values:
     return with_slope_of(count, jnp.ceil(count * (1 - _ROUNDING)))
 
 
+def rounded_down(count: Values) -> Values:
+    return jnp.floor(count * (1 + 2 * _ROUNDING))  # At least 1 wherever `exceeds` found room.
+
+
 def with_slope_of(trend: Values, exact: Values) -> Values:
     """The value of `exact`, and the derivative of `trend`."""
     return lax.stop_gradient(exact) + (trend - lax.stop_gradient(trend))

@@ -93,11 +93,12 @@ def _all_to_all_s(fabric: Fabric, tensor_bytes: Values, group: Group) -> Values:
 
     def routed_s(forwarded: Values, leaving: Values) -> Values:
         nic_s = (domains - 1) * fabric.nic.latency_s + _nic_s(fabric, kind, remote_bytes, leaving)
-        first_s = forwarded * (round_s + fabric.hb.latency_s) * spans
-        hb_s = own_domain_s + forwarded * round_s * (domains - 1)
+        hop_s = forwarded * spans * fabric.hb.latency_s
+        first_s = hop_s + forwarded * spans * round_s
+        hb_s = own_domain_s + hop_s + forwarded * (domains - 1) * round_s
         # The NIC waits for the first round to be forwarded. Unforwarded, there is one phase, with both links at work.
         pipelined_s = jnp.maximum(hb_s, first_s + nic_s)
-        in_turn_s = jnp.where(forwarded > 0, hb_s + forwarded * fabric.hb.latency_s * spans + nic_s, pipelined_s)
+        in_turn_s = jnp.where(forwarded > 0, hb_s + nic_s, pipelined_s)
         return _blend(in_turn_s, pipelined_s, fabric.pipelining)
 
     # Even in a group that keeps to the same rails, only one of a domain's members is on the sender's.

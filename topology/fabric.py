@@ -22,8 +22,8 @@ MAX_GPUS = 2**24
 
 # Fitted to NCCL on 10 nodes with one H100 each, by benchmarks/collective_accuracy.py. Efficiencies are shares of the
 # best rate that any collective sustained, which is also what `jaxsim fit` stores as a NIC's bandwidth.
-NIC_LATENCY_S = 7e-6
-NIC_EFFICIENCY = {"all_reduce": 1.0, "all_gather": 0.97, "reduce_scatter": 0.99, "all_to_all": 0.92, "send_recv": 0.51}
+NIC_LATENCY_S = 10.7e-6
+NIC_EFFICIENCY = {"all_reduce": 1.0, "all_gather": 0.99, "reduce_scatter": 1.0, "all_to_all": 0.92, "send_recv": 0.51}
 
 
 def _kind_index(kind: str | ArrayLike) -> Array:
@@ -67,7 +67,7 @@ class Fabric(eqx.Module):
     @property
     def gpus_per_leaf(self) -> Values:
         """Networks that need no uplinks share a switch, as many as fit whole."""
-        sharing = jnp.floor(self.radix / self.endpoints) * self.endpoints
+        sharing = clos.rounded_down(self.radix / self.endpoints) * self.endpoints
         return jnp.where(self.has_uplinks, clos.leaf_ports(self.radix, self.oversubscription), sharing)
 
     @property
@@ -141,7 +141,7 @@ def _check_sizes(gpus: int, hb_domain_size: int, radix: int, oversubscription: f
         )
     if radix % 2:
         raise InputError(f"--radix is {radix}; give an even number, since half of a switch's ports face each way.")
-    if not 1 <= oversubscription < radix - 1 + 1e-9:
+    if not 1 <= oversubscription <= radix - 1:
         raise InputError(
             f"--oversubscription is {oversubscription}; give 1 (non-blocking) to {radix - 1} (one uplink)."
         )

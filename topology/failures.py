@@ -10,6 +10,7 @@ from jaxtyping import ArrayLike
 
 from jaxsim.errors import InputError
 from jaxsim.specs.names import suggest
+from jaxsim.topology.clos import rounded_down
 from jaxsim.topology.fabric import Fabric
 from jaxsim.topology.link import Link, as_float
 
@@ -47,7 +48,7 @@ def failure_impact(fabric: Fabric, failure: str) -> Impact:
         return _lost_gpu(fabric, size)
     if failure == "nic_link":
         return _lost_nics(fabric, 1, 1, Spares(transceivers=2))
-    behind = min(math.floor(float(fabric.gpus_per_leaf) + 1e-9), gpus)
+    behind = min(int(rounded_down(fabric.gpus_per_leaf)), gpus)
     per_domain = min(behind, size) if fabric.is_kind("clos") else math.ceil(behind / (gpus // size))
     return _lost_nics(fabric, behind, per_domain, Spares(switches=1))
 

@@ -11,6 +11,7 @@ import typer
 from jaxsim.cli.fit import fit
 from jaxsim.cli.network import network
 from jaxsim.cli.simulate import simulate
+from jaxsim.cli.train import train
 from jaxsim.errors import InputError
 
 app = typer.Typer(
@@ -21,6 +22,7 @@ app = typer.Typer(
 )
 app.command()(simulate)
 app.command()(fit)
+app.command()(train)
 app.command()(network)
 
 

@@ -26,7 +26,7 @@ def network(
     hb_bandwidth: Annotated[str | None, typer.Option(help="Per GPU and one way, such as 450GB/s.")] = None,
     hb_latency: Annotated[str | None, typer.Option(help="Per hop, such as 2us.")] = None,
     nic_bandwidth: Annotated[str | None, typer.Option(help="Per GPU and one way, such as 400Gb/s.")] = None,
-    nic_latency: Annotated[str | None, typer.Option(help="Per hop, such as 7us.")] = None,
+    nic_latency: Annotated[str | None, typer.Option(help="Per hop, such as 10us.")] = None,
     switch_port_usd: Annotated[float | None, _price("Dollars.", "switch_port_usd")] = None,
     switch_port_w: Annotated[float | None, _price("Watts.", "switch_port_w")] = None,
     transceiver_usd: Annotated[float | None, _price("Dollars.", "transceiver_usd")] = None,
