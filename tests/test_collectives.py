@@ -10,6 +10,7 @@ from link_loads import Wiring, ring
 
 from jaxsim.costs.pack import load_pack
 from jaxsim.errors import InputError
+from jaxsim.fit import fit_profile
 from jaxsim.topology import (
     COLLECTIVE_KINDS,
     FABRICS,
@@ -221,3 +222,10 @@ def test_the_default_nic_is_the_fit_to_one_gpu_a_node(shared_data):
     nic = accuracy.fit_nic(accuracy.read_log(shared_data, accuracy.ONE_GPU_A_NODE))
     assert nic.latency_s == pytest.approx(NIC_LATENCY_S, abs=0.05e-6)
     assert nic.efficiency == pytest.approx(NIC_EFFICIENCY, abs=0.005)
+
+
+def test_a_nic_rate_that_was_measured_is_not_discounted_again(shared_data):
+    gpu = fit_profile(shared_data / "nccl-tests" / accuracy.ONE_GPU_A_NODE, gpu="h100").gpu
+    rows = accuracy.read_log(shared_data, accuracy.ONE_GPU_A_NODE).query("kind == 'all_reduce'")
+    assert gpu.nic_bandwidth_bytes_per_s < 49e9
+    assert abs(accuracy.errors_percent(make_fabric(gpu, 10, hb_domain_size=1), rows).median()) < 1
