@@ -11,6 +11,8 @@ NONE, SELECTIVE, FULL = range(3)
 ZERO_STAGES = (0, 1, 2, 3)
 # Megatron-LM's order of ranks, the nearest first.
 AXES = ("tp", "cp", "dp", "pp")
+# These change which transfers happen, but not how long each takes.
+VARIANTS = ("sequence_parallel", "zero_stage", "recompute")
 
 Column = Int[Any, "*#layouts"]
 

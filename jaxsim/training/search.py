@@ -1,20 +1,26 @@
 """The fastest layouts that fit in memory."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int
 
 from jaxsim.errors import InputError
+from jaxsim.kernel.xla_cpu import opaque
 from jaxsim.specs import Gpu, ModelShape
 from jaxsim.specs.units import GIB
-from jaxsim.training.iteration import Iteration, iteration, padded
+from jaxsim.topology.link import as_float
+from jaxsim.training.iteration import Iteration, Tables, assemble, padded, plan_of, rows_of, tabulate
 from jaxsim.training.job import Job, training_job
 from jaxsim.training.layer import Split, pack_notes
-from jaxsim.training.layout import Layout
+from jaxsim.training.layout import VARIANTS, Layout
 from jaxsim.training.recipe import check_count
-from jaxsim.training.space import valid_layouts
+from jaxsim.training.space import layout_grid
 
 
 class Ranking(NamedTuple):
@@ -52,18 +58,37 @@ class Ranking(NamedTuple):
 def search(job: Job, top: int = 5, **fixed: Any) -> Ranking:
     """Evaluate all `valid_layouts(job, **fixed)` in one jitted pass, and keep the `top` fastest that fit."""
     check_count("--top", top)
-    layouts = valid_layouts(job, **fixed)
-    valid = len(layouts.tp)
-    everything = iteration(job, layouts.take(padded(np.arange(valid))))
-    results: Any = jax.tree.map(lambda column: np.asarray(column)[:valid], everything)
-    fitting = np.flatnonzero(results.fits)
-    if not len(fitting):
-        raise InputError(_too_large(job, results))
-    times_s = results.time_s[fitting]
-    last = min(top, len(fitting)) - 1
-    near = fitting[times_s <= np.partition(times_s, last)[last]]
-    best = near[np.lexsort((results.memory_bytes[near], results.time_s[near]))[:top]]
-    return Ranking(job, layouts.take(best), jax.tree.map(lambda column: column[best], results), valid, len(fitting))
+    layouts, is_valid = layout_grid(job, **fixed)
+    plans = padded(np.arange(is_valid.shape[1]))
+    layouts = Layout(*(column if name in VARIANTS else column[plans] for name, column in layouts._asdict().items()))
+    is_valid = np.pad(is_valid, ((0, 0), (0, len(plans) - is_valid.shape[1])))
+    picked = _pick(job, layouts, tabulate(job, layouts), is_valid, min(top, is_valid.size))
+    layouts, results, fitting = jax.device_get(picked)
+    if not fitting:
+        raise InputError(_too_large(job, rows_of(results, -1)))
+    order = np.argsort(results.time_s[: min(top, fitting)], kind="stable")
+    return Ranking(job, *rows_of((layouts, results), order), int(np.count_nonzero(is_valid)), int(fitting))
+
+
+# A search is short, and optimising its machine code would take ten times as long as running it.
+@partial(jax.jit, static_argnames="top", compiler_options={"xla_backend_optimization_level": 0})
+def _pick(
+    job: Job, layouts: Layout, tables: Tables, is_valid: Bool[Array, "variants plans"], top: int
+) -> tuple[Layout, Iteration, Int[Array, ""]]:
+    """The `top` fastest that fit and then the leanest, and how many fit. Only these few get a whole breakdown."""
+    grid = Layout(*map(as_float, layouts))
+    # This keeps XLA from working out a plan again for each of its variants.
+    plan = opaque(plan_of(job, grid, tables))
+    results = assemble(job, grid, plan)
+    memory_bytes = jnp.where(is_valid, results.memory_bytes, jnp.inf)
+    fits = memory_bytes <= job.memory_limit_bytes
+    # In 32 bits XLA selects, where in 64 it sorts everything.
+    _, fastest = lax.top_k(-jnp.where(fits, results.time_s, jnp.inf).astype(jnp.float32).ravel(), top)
+    variant, row = jnp.divmod(jnp.append(fastest, jnp.argmin(memory_bytes)), is_valid.shape[1])
+    chosen = Layout(
+        *(column[variant, 0] if name in VARIANTS else column[row] for name, column in layouts._asdict().items())
+    )
+    return chosen, assemble(job, Layout(*map(as_float, chosen)), rows_of(plan, row)), fits.sum()
 
 
 def train(
@@ -79,11 +104,10 @@ def train(
     return search(training_job(model, gpu, gpus, global_batch_size, **settings), top, **fixed)
 
 
-def _too_large(job: Job, results: Any) -> str:
-    least = np.argmin(results.memory_bytes)
-    parts = ", ".join(f"{name} {column[least] / GIB:,.1f}" for name, column in results.memory._asdict().items())
+def _too_large(job: Job, leanest: Iteration) -> str:
+    parts = ", ".join(f"{name} {size / GIB:,.1f}" for name, size in leanest.memory._asdict().items())
     return (
         f"{job.model.name} does not fit on {job.gpus:,} {job.hardware.gpu.name}: the leanest layout takes "
-        f"{results.memory_bytes[least] / GIB:,.1f} GiB a GPU ({parts}) of the {job.memory_limit_bytes / GIB:.1f} allowed. "
+        f"{leanest.memory_bytes / GIB:,.1f} GiB a GPU ({parts}) of the {job.memory_limit_bytes / GIB:.1f} allowed. "
         "Give more --gpus, a shorter --seq-length, or leave --zero-stage, --recompute and the degrees to the search."
     )

@@ -1,18 +1,20 @@
 """Every layout that a job can run in, memory aside."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Bool
 
 from jaxsim.errors import InputError
 from jaxsim.training.job import Job
-from jaxsim.training.layout import RECOMPUTE, SELECTIVE, ZERO_STAGES, Layout
+from jaxsim.training.layout import FULL, NONE, RECOMPUTE, SELECTIVE, VARIANTS, ZERO_STAGES, Layout
 from jaxsim.training.recipe import check_choice, check_count
 
-MAX_LAYOUTS = 2**23
+MAX_PLANS = 2**20  # Layouts, counting as one those that differ only in their `VARIANTS`.
 _TILE_TOKENS = 128  # Shorter parts would leave FlashAttention's tiles part empty, which is not modelled.
 OPTIONS = {
     "tp": "--tensor-parallel-size",
@@ -30,11 +32,23 @@ class _Choice(NamedTuple):
     rule: str
 
 
+class Grid(NamedTuple):
+    """Every plan with every variant. The fields of `VARIANTS` have the shape [variants, 1], and the others [plans]."""
+
+    layouts: Layout
+    is_valid: Bool[np.ndarray, "variants plans"]
+
+
 def valid_layouts(job: Job, **fixed: Any) -> Layout:
     """Those that agree with the `fixed` fields of `Layout`, and with the job's preset. `recompute` is given by name."""
+    grid = layout_grid(job, **fixed)
+    return grid.layouts.take(grid.is_valid)
+
+
+def layout_grid(job: Job, **fixed: Any) -> Grid:
     fixed = _checked(dict(job.preset_layout) | {name: value for name, value in fixed.items() if value is not None})
     columns: dict[str, np.ndarray] = {}
-    for name, values, is_valid, rule in _choices(job, fixed):
+    for name, values, is_valid, rule in _choices(job, bool(fixed.get("sequence_parallel"))):
         values = np.asarray(values, np.int32)
         earlier = {key: column[:, None] for key, column in columns.items()}
         count = len(next(iter(columns.values()), [0]))
@@ -42,14 +56,30 @@ def valid_layouts(job: Job, **fixed: Any) -> Layout:
         chosen = valid & (values == fixed[name]) if name in fixed else valid
         if not chosen.any():
             raise InputError(_refusal(job, name, fixed.get(name), values[valid.any(axis=0)], rule))
-        if np.count_nonzero(chosen) > MAX_LAYOUTS:
+        if np.count_nonzero(chosen) > MAX_PLANS:
             raise InputError(
-                f"There are more than {MAX_LAYOUTS:,} layouts. Fix one setting, such as --zero-stage or {OPTIONS['cp']}."
+                f"There are more than {MAX_PLANS:,} combinations of degrees, placement, micro-batch and interleaving. "
+                f"Fix one, such as --micro-batch-size or {OPTIONS['cp']}."
             )
         repeats = np.count_nonzero(chosen, axis=1)
         columns = {key: column.repeat(repeats) for key, column in columns.items()}
         columns[name] = np.broadcast_to(values, chosen.shape)[chosen]
-    return Layout(**columns)
+    return _with_variants(job, Layout(**columns), fixed)
+
+
+def _with_variants(job: Job, plans: Layout, fixed: dict[str, int]) -> Grid:
+    """Unless asked for, choices that change nothing, or that can only be slower, are left out."""
+    recomputes = (NONE, FULL) if job.recipe.attention == "flash" else (NONE, SELECTIVE, FULL)
+    values = {"sequence_parallel": (0, 1), "zero_stage": ZERO_STAGES, "recompute": recomputes}
+    rows = np.array(list(itertools.product(*([fixed[name]] if name in fixed else values[name] for name in VARIANTS))))
+    grid = plans._replace(**dict(zip(VARIANTS, rows.T[:, :, None], strict=True)))
+    may_split = ("sequence_parallel" in fixed) | ((grid.tp > 1) & _splits_sequence(job, grid.tp, grid.cp))
+    may_shard = ("zero_stage" in fixed) | (grid.dp * grid.cp > 1)
+    return Grid(grid, ((grid.sequence_parallel == 0) | may_split) & ((grid.zero_stage == 0) | may_shard))
+
+
+def _splits_sequence(job: Job, tp: np.ndarray, cp: np.ndarray) -> np.ndarray:
+    return (job.recipe.seq_length // cp % tp == 0) | (not job.assumptions.whole_heads)
 
 
 def usable_domain_size(job: Job) -> int:
@@ -57,7 +87,7 @@ def usable_domain_size(job: Job) -> int:
     return max(size for size in _divisors(job.gpus) if size <= float(job.fabric.hb_domain_size))
 
 
-def _choices(job: Job, fixed: dict[str, int]) -> Iterator[_Choice]:
+def _choices(job: Job, sequence_parallel: bool) -> Iterator[_Choice]:
     model, recipe, gpus = job.model, job.recipe, job.gpus
     length, batch, is_flash = recipe.seq_length, recipe.global_batch_size, recipe.attention == "flash"
     degrees, domain = _divisors(gpus), usable_domain_size(job)
@@ -123,22 +153,11 @@ def _choices(job: Job, fixed: dict[str, int]) -> Iterator[_Choice]:
         ),
         "interleaving needs a pipeline and micro-batches that PP divides, and must divide a stage's layers",
     )
-    # Unless asked for, choices that change nothing, or that can only be slower, are left out.
-    yield _Choice(
-        "sequence_parallel",
-        (0, 1),
-        lambda x: (
-            (x.sequence_parallel == 0)
-            | (not job.assumptions.whole_heads)
-            | ((length // x.cp % x.tp == 0) & ((x.tp > 1) | ("sequence_parallel" in fixed)))
-        ),
-        "sequence parallelism needs TP to divide each GPU's part of the sequence",
-    )
-    yield _Choice(
-        "zero_stage", ZERO_STAGES, lambda x: (x.zero_stage == 0) | (x.dp * x.cp > 1) | ("zero_stage" in fixed), ""
-    )
-    keeps_scores = not is_flash or "recompute" in fixed
-    yield _Choice("recompute", range(len(RECOMPUTE)), lambda x: (x.recompute != SELECTIVE) | keeps_scores, "")
+    if sequence_parallel:
+        rule = "TP must divide each GPU's part of the sequence"
+        yield _Choice(
+            "sequence_parallel", (0, 1), lambda x: (x.sequence_parallel == 0) | _splits_sequence(job, x.tp, x.cp), rule
+        )
 
 
 def _fills(job: Job, pp: np.ndarray) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from jaxsim.specs import BYTES_PER_ELEMENT
@@ -86,15 +85,11 @@ def _priced(fabric: Fabric, calls: list[_Call]) -> list[tuple[_Call, PerLayout]]
     priced = []
     for kind in dict.fromkeys(call.kind for call in calls):
         alike = [call for call in calls if call.kind == kind]
-        tensor_bytes = jnp.stack([call.tensor_bytes / call.pieces for call in alike])
-        group = jax.tree.map(_stacked, *(call.group for call in alike))
-        times_s = collective_s(fabric, kind, tensor_bytes, group)
+        rows = [(c.tensor_bytes / c.pieces, c.group.per_domain, c.group.domains, c.group.domain_stride) for c in alike]
+        tensor_bytes, *placement = map(jnp.stack, zip(*rows, strict=True))
+        times_s = collective_s(fabric, kind, tensor_bytes, Group(*placement))
         priced += [(call, call.pieces * time_s) for call, time_s in zip(alike, times_s, strict=True)]
     return priced
-
-
-def _stacked(*columns: PerLayout) -> PerLayout:
-    return jnp.stack(columns) if columns[0].ndim else columns[0]
 
 
 def _groups(fabric: Fabric, layout: Layout) -> dict[str, Group]:
