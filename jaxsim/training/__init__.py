@@ -16,6 +16,7 @@ from jaxsim.training.recipe import Recipe
 from jaxsim.training.scale import TrainingScale
 from jaxsim.training.search import Ranking, search, train
 from jaxsim.training.space import valid_layouts
+from jaxsim.training.traffic import iteration_traffic
 
 __all__ = [
     "PRESETS",
@@ -28,6 +29,7 @@ __all__ = [
     "Recipe",
     "TrainingScale",
     "iteration",
+    "iteration_traffic",
     "search",
     "train",
     "training_job",

@@ -17,6 +17,8 @@ from jaxsim.training.schedule import Breakdown, breakdown
 from jaxsim.training.stage import PerLayout, Stage, stage_of
 from jaxsim.training.transfers import Transfers, transfers_of
 
+_LEAST_SPLITS = 2**11
+
 
 class Iteration(NamedTuple):
     """Each array has the shape of the layouts."""
@@ -64,14 +66,15 @@ def tabulate(job: Job, layout: Layout) -> Tables:
     columns = np.stack([np.ravel(getattr(layout, name)) for name in Split._fields])
     keys = np.ravel_multi_index(tuple(columns), columns.max(axis=1) + 1)
     _, first, row = np.unique(keys, return_index=True, return_inverse=True)
-    split = Split(*columns[:, padded(first)].astype(int))
+    split = Split(*columns[:, first].astype(int))
     sizes = layer_sizes(job, split)
-    return Tables(sizes, kernel_times(job, split, sizes), row.reshape(np.shape(layout.tp)))
+    sizes, kernels = rows_of((sizes, kernel_times(job, split, sizes)), padded_index(len(first), _LEAST_SPLITS))
+    return Tables(sizes, kernels, row.reshape(np.shape(layout.tp)))
 
 
-def padded(rows: np.ndarray) -> np.ndarray:
-    """Repeated up to a power of 2, so that few shapes are compiled."""
-    return np.resize(rows, 1 << (len(rows) - 1).bit_length())
+def padded_index(count: int, least: int) -> Int[np.ndarray, " padded"]:
+    """Of `count` rows, repeated up to a power of 2, so that few shapes are compiled."""
+    return np.arange(max(least, 1 << (count - 1).bit_length())) % count
 
 
 def rows_of(table: Any, index: Int[Any, "*rows"]) -> Any:

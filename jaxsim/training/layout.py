@@ -41,6 +41,16 @@ class Layout(NamedTuple):
         return Layout(*(column[index] for column in np.broadcast_arrays(*self)))
 
     @property
+    def layer_passes(self) -> Column:
+        """Through a layer for each micro-batch, forward or backward."""
+        return 2 + (self.recompute == FULL)
+
+    @property
+    def kv_passes(self) -> Column:
+        """Round the CP group. Keys and values go with each pass through attention, and their gradients once."""
+        return 3 + (self.recompute != NONE)
+
+    @property
     def outer_split(self) -> Column:
         """The GPUs that share the tensors between TP's collectives."""
         return jnp.where(self.sequence_parallel, self.tp, 1)

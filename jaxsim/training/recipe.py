@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+import numpy as np
+
 from jaxsim.errors import InputError
 
 TrainingPrecision = Literal["bf16", "fp8"]
@@ -13,9 +15,9 @@ Overlap = Literal["tp-backward", "tp", "cp", "ep", "pp", "dp"]
 MAX_COUNT = 2**24  # Of GPUs, of sequences in a batch, and of tokens in a sequence.
 
 
-def check_count(option: str, value: object) -> None:
-    if type(value) is not int or not 1 <= value <= MAX_COUNT:
-        raise InputError(f"{option} is {value!r}; give a whole number from 1 to {MAX_COUNT:,}.")
+def check_count(option: str, value: object, most: int = MAX_COUNT) -> None:
+    if not isinstance(value, int | np.integer) or not 1 <= value <= most:
+        raise InputError(f"{option} is {value!r}; give a whole number from 1 to {most:,}.")
 
 
 def check_choice(option: str, value: object, choices: tuple[object, ...]) -> None:

@@ -10,7 +10,7 @@ from jaxsim.training.layer import KernelTimes
 from jaxsim.training.layout import FULL, SELECTIVE, Layout
 from jaxsim.training.memory import GRADIENT_BYTES, OPTIMIZER_BYTES, Weights
 from jaxsim.training.stage import PerLayout, Stage
-from jaxsim.training.transfers import Transfers
+from jaxsim.training.transfers import Transfers, all_to_alls, tp_tensors
 
 # Adam reads and writes its state and writes the weight; the gradient is read for its norm and for Adam, then zeroed.
 _UPDATE_BYTES = 2 * OPTIMIZER_BYTES + BYTES_PER_ELEMENT + 3 * GRADIENT_BYTES
@@ -92,21 +92,17 @@ def _layer_waits_s(
     job: Job, layout: Layout, kernels: KernelTimes, transfers: Transfers, compute_s: dict[str, PerLayout]
 ) -> dict[str, PerLayout]:
     """The same for its collectives. No two of them hide behind the same kernel."""
-    forwards = 1 + (layout.recompute == FULL)
     reduce_s = jnp.where(layout.sequence_parallel, transfers.tp_scatter_s, transfers.tp_all_reduce_s)
-    # Once for attention and once for the MLP, where tokens that came by all-to-all are there once for each expert.
-    model = job.model
-    tensors = 2 + (layout.ep > 1) * (model.experts_per_token - 1) * model.moe_layers / model.layers
-    tp_s = (forwards + 1) * tensors * (reduce_s + layout.sequence_parallel * transfers.tp_gather_s)
+    tensors = tp_tensors(job.model, layout)
+    tp_s = layout.layer_passes * tensors * (reduce_s + layout.sequence_parallel * transfers.tp_gather_s)
     if "tp" in job.recipe.overlap:
         tp_hidden_s = jnp.minimum(tp_s, compute_s["linear"])
     else:
         # The first matrices of attention and of the MLP are about half of the weights' half of the backward pass.
         window_s = job.scale.matmul * kernels.linear_backward_s / 4 * ("tp-backward" in job.recipe.overlap)
         tp_hidden_s = jnp.minimum(tensors * reduce_s, window_s)
-    # Backward, keys and values go round again, and so do their gradients.
-    cp_s = (forwards + 2 + (layout.recompute == SELECTIVE)) * transfers.cp_gather_s
-    ep_s = (forwards + 1) * 2 * transfers.ep_all_to_all_s * model.moe_layers / model.layers  # There and back.
+    cp_s = layout.kv_passes * transfers.cp_gather_s
+    ep_s = layout.layer_passes * all_to_alls(job.model) * transfers.ep_all_to_all_s
     return {
         "tp": tp_s - tp_hidden_s,
         "cp": _exposed_s(job, "cp", cp_s, compute_s["attention"]),

@@ -15,12 +15,15 @@ from jaxsim.kernel.xla_cpu import opaque
 from jaxsim.specs import Gpu, ModelShape
 from jaxsim.specs.units import GIB
 from jaxsim.topology.link import as_float
-from jaxsim.training.iteration import Iteration, Tables, assemble, padded, plan_of, rows_of, tabulate
+from jaxsim.training.iteration import Iteration, Tables, assemble, padded_index, plan_of, rows_of, tabulate
 from jaxsim.training.job import Job, training_job
 from jaxsim.training.layer import Split, pack_notes
 from jaxsim.training.layout import VARIANTS, Layout
 from jaxsim.training.recipe import check_count
 from jaxsim.training.space import layout_grid
+
+_LEAST_PLANS = 2**15  # So that a sweep over networks mostly shares one compilation.
+MAX_TOP = 1000
 
 
 class Ranking(NamedTuple):
@@ -57,12 +60,12 @@ class Ranking(NamedTuple):
 
 def search(job: Job, top: int = 5, **fixed: Any) -> Ranking:
     """Evaluate all `valid_layouts(job, **fixed)` in one jitted pass, and keep the `top` fastest that fit."""
-    check_count("--top", top)
+    check_count("--top", top, MAX_TOP)
     layouts, is_valid = layout_grid(job, **fixed)
-    plans = padded(np.arange(is_valid.shape[1]))
+    plans = padded_index(is_valid.shape[1], _LEAST_PLANS)
     layouts = Layout(*(column if name in VARIANTS else column[plans] for name, column in layouts._asdict().items()))
     is_valid = np.pad(is_valid, ((0, 0), (0, len(plans) - is_valid.shape[1])))
-    picked = _pick(job, layouts, tabulate(job, layouts), is_valid, min(top, is_valid.size))
+    picked = _pick(job, layouts, tabulate(job, layouts), is_valid, top)
     layouts, results, fitting = jax.device_get(picked)
     if not fitting:
         raise InputError(_too_large(job, rows_of(results, -1)))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxsim.specs import BYTES_PER_ELEMENT
+from jaxsim.specs import BYTES_PER_ELEMENT, ModelShape
 from jaxsim.topology import Fabric, Group, collective_s, send_s
 from jaxsim.training.job import Job
 from jaxsim.training.layer import Sizes
@@ -39,19 +39,43 @@ class _Call(NamedTuple):
     pieces: PerLayout | float = 1.0
 
 
+class Messages(NamedTuple):
+    """Bytes in one collective or send of a micro-batch."""
+
+    tp: PerLayout
+    cp: PerLayout
+    ep: PerLayout
+    pp: PerLayout
+
+
+def messages(model: ModelShape, layout: Layout, stage: Stage, sizes: Sizes) -> Messages:
+    activation_bytes = stage.tokens * model.hidden_size * BYTES_PER_ELEMENT
+    shard_bytes, kv_bytes = activation_bytes / layout.tp, stage.tokens * layout.cp * sizes.kv_width * BYTES_PER_ELEMENT
+    return Messages(activation_bytes, kv_bytes, shard_bytes * model.experts_per_token, shard_bytes)
+
+
+def tp_tensors(model: ModelShape, layout: Layout) -> PerLayout:
+    """In a pass through a layer: one for attention, and one for the MLP or for each copy that came by all-to-all."""
+    return 2 + (layout.ep > 1) * (model.experts_per_token - 1) * model.moe_layers / model.layers
+
+
+def all_to_alls(model: ModelShape) -> float:
+    """In a pass through an average layer: to the experts, and back."""
+    return 2 * model.moe_layers / model.layers
+
+
 def transfers_of(job: Job, layout: Layout, stage: Stage, sizes: Sizes, weights: Weights) -> Transfers:
     model, groups, gradient_bytes = job.model, _groups(job.fabric, layout), job.recipe.reduced_gradient_bytes
-    activation_bytes = stage.tokens * model.hidden_size * BYTES_PER_ELEMENT
-    shard_bytes = activation_bytes / layout.tp
+    sent = messages(model, layout, stage, sizes)
     calls = [
-        _Call("tp_all_reduce_s", "all_reduce", activation_bytes, groups["tp"]),
-        _Call("tp_scatter_s", "reduce_scatter", activation_bytes, groups["tp"]),
-        _Call("tp_gather_s", "all_gather", activation_bytes, groups["tp"]),
-        _Call("cp_gather_s", "all_gather", stage.tokens * layout.cp * sizes.kv_width * BYTES_PER_ELEMENT, groups["cp"]),
+        _Call("tp_all_reduce_s", "all_reduce", sent.tp, groups["tp"]),
+        _Call("tp_scatter_s", "reduce_scatter", sent.tp, groups["tp"]),
+        _Call("tp_gather_s", "all_gather", sent.tp, groups["tp"]),
+        _Call("cp_gather_s", "all_gather", sent.cp, groups["cp"]),
     ]
     copies = [(weights.shared, groups["copies"])]
     if model.experts:
-        calls.append(_Call("ep_all_to_all_s", "all_to_all", shard_bytes * model.experts_per_token, groups["ep"]))
+        calls.append(_Call("ep_all_to_all_s", "all_to_all", sent.ep, groups["ep"]))
         copies.append((weights.experts, groups["expert_copies"]))
     for count, group in copies:
         calls += [
@@ -61,7 +85,7 @@ def transfers_of(job: Job, layout: Layout, stage: Stage, sizes: Sizes, weights: 
             _Call("dp_layer_scatters_s", "reduce_scatter", count * gradient_bytes, group, stage.layers),
             _Call("dp_layer_gathers_s", "all_gather", count * BYTES_PER_ELEMENT, group, stage.layers),
         ]
-    times_s = dict.fromkeys(Transfers._fields, jnp.zeros_like(activation_bytes))
+    times_s = dict.fromkeys(Transfers._fields, jnp.zeros_like(sent.tp))
     for call, time_s in _priced(job.fabric, calls):
         times_s[call.field] += time_s
 
@@ -70,7 +94,7 @@ def transfers_of(job: Job, layout: Layout, stage: Stage, sizes: Sizes, weights: 
     crossings, table_bytes = pipeline.domains - 1, sizes.head_weights * gradient_bytes
     near_s, far_s, table_s = send_s(
         job.fabric,
-        jnp.stack([shard_bytes, shard_bytes, table_bytes]),
+        jnp.stack([sent.pp, sent.pp, table_bytes]),
         jnp.stack([0 * crossings, pipeline.domain_stride, crossings * pipeline.domain_stride]),
     )
     is_piped = layout.pp > 1
