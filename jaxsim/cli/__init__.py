@@ -9,7 +9,9 @@ import jax
 import typer
 
 from jaxsim.cli.fit import fit
+from jaxsim.cli.network import network
 from jaxsim.cli.simulate import simulate
+from jaxsim.cli.train import train
 from jaxsim.errors import InputError
 
 app = typer.Typer(
@@ -20,6 +22,8 @@ app = typer.Typer(
 )
 app.command()(simulate)
 app.command()(fit)
+app.command()(train)
+app.command()(network)
 
 
 def main() -> None:
