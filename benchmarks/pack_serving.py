@@ -4,7 +4,6 @@ The derived terms on other profiles; real serving runs; and each GPU from its sp
 """
 
 import argparse
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,7 +12,6 @@ import numpy as np
 import pandas as pd
 from serving_accuracy import errors_percent
 
-import jaxsim
 from jaxsim.costs import DerivedTerms, KernelCosts
 from jaxsim.costs.median_pack import median_pack
 from jaxsim.costs.pack import PACK_FAMILIES, nearest_pack

@@ -11,6 +11,7 @@ import typer
 from jaxsim.cli.fit import fit
 from jaxsim.cli.network import network
 from jaxsim.cli.simulate import simulate
+from jaxsim.cli.step import step
 from jaxsim.cli.train import train
 from jaxsim.errors import InputError
 
@@ -21,6 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(simulate)
+app.command()(step)
 app.command()(fit)
 app.command()(train)
 app.command()(network)
