@@ -45,10 +45,10 @@ PAPER_ALL_TO_ALL = {"a100": 8.2, "h100": 11.2}
 
 
 @functools.cache
-def best_s(domain, hb_tbps=3.6, nic_gbps=400, batch=4096, gpus=GPUS, model="GPT-1T", preset=PRESET) -> float:
+def best_s(domain, hb_tbps=3.6, nic_gbps=400, batch=4096, gpus=GPUS, model="GPT-1T") -> float:
     """The layout is searched again at every point."""
     links = {"hb_bandwidth": f"{hb_tbps}Tb/s", "nic_bandwidth": f"{nic_gbps}Gb/s"}
-    return train(model, GPU, gpus, batch, preset=preset, fabric="rail-only", hb_domain_size=domain, **links).time_s
+    return train(model, GPU, gpus, batch, preset=PRESET, fabric="rail-only", hb_domain_size=domain, **links).time_s
 
 
 def bandwidth_grid_s(domain: int) -> np.ndarray:
@@ -80,7 +80,7 @@ def megatron_traffic(model: str):
 
 
 def moe_traffic():
-    """After DeepSpeed's MoE-1.3B: 128 experts on as many GPUs, in every second layer."""
+    """Our own setting: GPT-1.3B with 128 experts in every second layer, on as many GPUs."""
     model = ModelShape("MoE-1.3B", 24, 2048, 16, 16, 128, 8192, 51200, 2048, 128, 1, gated_mlp=False)
     model = dataclasses.replace(model, dense_layers=12, dense_intermediate_size=8192)
     job = training_job(model, "a100", 128, 512, preset=PRESET)
@@ -167,7 +167,7 @@ def plot_experiments(_, axes) -> None:
     domains = 2 ** np.arange(1, 13)
     for gpu in PAPER_ALL_TO_ALL:
         by_rail.semilogx(domains, all_to_all_overhead(gpu, domains), "o-", label=f"DGX {gpu.upper()}", base=2)
-    by_rail.plot([8, 8], list(PAPER_ALL_TO_ALL.values()), "kx", markersize=10, label="the paper")
+    by_rail.hlines(list(PAPER_ALL_TO_ALL.values()), domains[0], domains[-1], "k", "dotted", label="the paper")
     by_rail.set(
         title="MoE all-to-all on rail-only", xlabel="domains of 8", ylabel="% slower than rail-optimized", ylim=0
     )
@@ -175,7 +175,8 @@ def plot_experiments(_, axes) -> None:
     pairs = bills()
     names = [f"{gpus // 1024}K\n{radix}" for gpus, radix in pairs]
     for index, kind in enumerate(("rail-optimized", "rail-only")):
-        by_bill.bar(names, [pair[index].cost_usd / 1e6 for pair in pairs.values()], label=kind)
+        costs = [pair[index].cost_usd / 1e6 for pair in pairs.values()]
+        by_bill.bar(names, costs, width=0.8 * index - 0.4, align="edge", label=kind)
     by_bill.set(title="Network cost, K = 256", xlabel="GPUs and switch radix", ylabel="$M")
     for panel in axes:
         panel.legend()

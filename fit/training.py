@@ -2,13 +2,13 @@
 
 import csv
 import dataclasses
+import itertools
 import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -32,9 +32,7 @@ class Run(NamedTuple):
     is_timed: bool  # Its source gives seconds, rather than rounded TFLOP/s.
 
     def predicted_s(self, scale: TrainingScale) -> Float[Array, "*scales"]:
-        # Eagerly, since every run has a model of its own: the small operations are then compiled once for all.
-        with jax.disable_jit():
-            return iteration(dataclasses.replace(self.job, scale=scale), self.layout).time_s
+        return iteration(dataclasses.replace(self.job, scale=scale), self.layout).time_s
 
     def shares(self) -> Float[np.ndarray, " ratios"]:
         """Of the measured time, what each ratio of the scale multiplies. A time is linear in them between its kinks."""
@@ -55,8 +53,9 @@ def fit_scale(shares: Float[np.ndarray, "runs ratios"]) -> TrainingScale:
 
 def held_out_s(runs: list[Run], may_fit: Sequence[bool]) -> Float[np.ndarray, " runs"]:
     """Each run's time, under a scale fitted to those that `may_fit` marks among the runs of other models."""
-    shares, models = np.array([run.shares() for run in runs]), np.array([run.job.model.name for run in runs])
-    scales = {model: fit_scale(shares[np.logical_and(may_fit, models != model)]) for model in set(models)}
+    fitted = list(itertools.compress(runs, may_fit))
+    shares, models = np.array([run.shares() for run in fitted]), np.array([run.job.model.name for run in fitted])
+    scales = {run.job.model.name: fit_scale(shares[models != run.job.model.name]) for run in runs}
     return np.array([run.predicted_s(scales[run.job.model.name]) for run in runs])
 
 
@@ -66,15 +65,19 @@ def read_runs(path: str | Path, preset: str | None = None) -> list[Run]:
         with Path(path).open(encoding="utf-8", newline="") as file:
             return [_run(row, preset) for row in csv.DictReader(file)]
     except (OSError, KeyError, ValueError) as error:
-        raise InputError(f"Cannot read training runs from {path} ({error!r}). Give a table of them.") from error
+        raise InputError(f"Cannot read training runs from {path} ({error}). Give a table of them.") from error
 
 
 def _run(row: dict[str, str], preset: str | None) -> Run:
-    def numbers(*names: str) -> list[int]:
+    def numbers(*names: str) -> Any:
         return [int(row[name]) for name in names]
 
+    if (row["experts"], row["precision"], row["dp_sharding"]) != ("1", "16bit", "none"):
+        raise InputError(f"{row['run_id']}: only dense 16-bit runs without DP sharding can be read")
     sizes = numbers("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn_hidden", "vocab", "seq_len")
-    model = ModelShape(row["model"], *sizes, tied_embeddings=True, gated_mlp=row["gated_mlp"] == "1")
+    model = dataclasses.replace(
+        ModelShape(row["model"], *sizes), tied_embeddings=True, gated_mlp=row["gated_mlp"] == "1"
+    )
     job = training_job(
         model,
         row["gpu_type"].partition("-")[0],
@@ -85,7 +88,9 @@ def _run(row: dict[str, str], preset: str | None) -> Run:
         nic_bandwidth=row["nic_gbps_per_gpu"] + "Gb/s",
     )
     degrees = numbers("tp", "cp", "dp", "pp", "ep", "interleave", "micro_batch")
-    layout = Layout(*degrees, 0, RECOMPUTE.index(row["recompute"]), int(row["sequence_parallel"]))
+    layout = Layout(*degrees)._replace(
+        recompute=RECOMPUTE.index(row["recompute"]), sequence_parallel=int(row["sequence_parallel"])
+    )
     return Run(row["run_id"], job, layout, float(row["iteration_s"]), row["iteration_basis"] == "reported")
 
 

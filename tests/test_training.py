@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import json
 
 import jax
@@ -9,17 +10,24 @@ from typer.testing import CliRunner
 import jaxsim
 from jaxsim.cli import app
 from jaxsim.specs import load_gpu, load_model
-from jaxsim.training import Layout, iteration_traffic, search, training_job, valid_layouts
-from jaxsim.training import iteration as jitted_iteration
+from jaxsim.training import Layout, iteration, iteration_traffic, search, training_job, valid_layouts
 from jaxsim.training.layout import FULL, NONE, SELECTIVE, in_domain
 
 LLAMA, MIXTRAL = "Meta-Llama-3.1-70B", "Mixtral-8x7B-v0.1"
 DENSE = Layout(tp=4, cp=2, dp=8, pp=4, interleave=2, zero_stage=1, sequence_parallel=1)
 SPARSE = Layout(tp=2, dp=32, pp=4, ep=8, zero_stage=1, sequence_parallel=1)
+NUMBERS = {"hb_domain_size": 5.0, "hb_bandwidth": 450e9, "nic_bandwidth": 50e9, "oversubscription": 4.0}
 
-iteration = jax.disable_jit()(jitted_iteration)  # Quicker than compiling each recipe.
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_compilation():
+    """Nearly all of these tests' time would go on optimising code that runs once."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
+@functools.cache
 def job_of(model=LLAMA, **settings):
     return training_job(model, "h100", 256, 256, **settings)
 
@@ -46,8 +54,14 @@ def test_each_zero_stage_saves_memory_and_the_later_ones_cost_time():
 
 @pytest.mark.parametrize(
     ("recompute", "sequence_parallel", "per_sbh"),
-    [(NONE, 0, 10 + 24 / 8 + 80 / 8), (NONE, 1, (34 + 80) / 8), (SELECTIVE, 0, 10 + 24 / 8), (SELECTIVE, 1, 34 / 8), (FULL, 0, 2)],
-)  # fmt: skip
+    [
+        (NONE, 0, 10 + 24 / 8 + 80 / 8),
+        (NONE, 1, (34 + 80) / 8),
+        (SELECTIVE, 0, 10 + 24 / 8),
+        (SELECTIVE, 1, 34 / 8),
+        (FULL, 0, 2),
+    ],
+)
 def test_activations_follow_korthikanti_et_al(recompute, sequence_parallel, per_sbh):
     """For GPT-175B, 5·heads·s/h is 80, and the first stage holds all 96 layers' worth of one micro-batch."""
     job = training_job("GPT-175B", "a100", 64, 64, preset="rail-only-paper")
@@ -66,12 +80,14 @@ def test_recomputation_adds_to_hfu_but_not_to_the_models_flops():
 
 def test_interleaving_trades_the_bubble_for_sends():
     one, five = (iteration(job_of(), DENSE._replace(interleave=chunks)).breakdown_s for chunks in (1, 5))
-    assert (five.bubble, five.pp) == pytest.approx((one.bubble / 5, one.pp * 5))
+    assert np.allclose((five.bubble, five.pp), (one.bubble / 5, one.pp * 5))
 
 
-@pytest.mark.parametrize(("name", "model", "layout"), [*((name, LLAMA, DENSE) for name in ("tp", "cp", "pp", "dp")), ("ep", MIXTRAL, SPARSE)])  # fmt: skip
+@pytest.mark.parametrize(
+    ("name", "model", "layout"), [*((name, LLAMA, DENSE) for name in ("tp", "cp", "pp", "dp")), ("ep", MIXTRAL, SPARSE)]
+)
 def test_an_overlap_shortens_its_own_communication_and_no_compute(name, model, layout):
-    plain, hidden = (iteration(job_of(model, overlap=names), layout).breakdown_s._asdict() for names in ([], [name]))
+    plain, hidden = (iteration(job_of(model, overlap=names), layout).breakdown_s._asdict() for names in ((), (name,)))
     assert 0 <= hidden[name] < plain[name]
     assert all(hidden[other] == plain[other] for other in plain if other not in (name, "bubble"))
 
@@ -113,21 +129,19 @@ def time_s(job, layout, numbers):
 
 def test_gradients_match_wide_finite_differences():
     job = job_of(MIXTRAL, fabric="clos", radix=16, oversubscription=4)
-    numbers = {"hb_domain_size": 5.0, "hb_bandwidth": 450e9, "nic_bandwidth": 50e9, "oversubscription": 4.0}
-    slopes = jax.grad(time_s, argnums=2)(job, SPARSE, numbers)
-    for name, value in numbers.items():
-        low_s, high_s = (time_s(job, SPARSE, numbers | {name: value * factor}) for factor in (0.96, 1.04))
-        assert high_s != low_s and slopes[name] == pytest.approx((high_s - low_s) / (0.08 * value), rel=0.02)
+    slopes = jax.grad(time_s, argnums=2)(job, SPARSE, NUMBERS)
+    for name, value in NUMBERS.items():
+        low_s, high_s = (time_s(job, SPARSE, NUMBERS | {name: value * factor}) for factor in (0.96, 1.04))
+        assert high_s != low_s and slopes[name] == pytest.approx(
+            float(high_s - low_s) / (0.08 * value), rel=0.02, abs=0
+        )
 
 
-@pytest.mark.parametrize(("domain", "layout"), [(1, SPARSE), (256, SPARSE), (8, Layout(dp=256))])
+@pytest.mark.parametrize(("domain", "layout"), [(1, SPARSE), (256, SPARSE), (256, Layout(dp=256))])
 def test_no_gradient_is_nan_at_the_ends_of_the_range(domain, layout):
-    job = job_of(MIXTRAL, hb_domain_size=domain)
-    slopes = jax.grad(lambda fabric: iteration(dataclasses.replace(job, fabric=fabric), layout).time_s, allow_int=True)
-    fabric = slopes(job.fabric)
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(fabric) if leaf.dtype == float)
-    assert (fabric.hb.bandwidth_bytes_per_s < 0) == (domain > 1)
-    assert (fabric.nic.bandwidth_bytes_per_s < 0) == (domain < 256)
+    slopes = jax.grad(time_s, argnums=2)(job_of(MIXTRAL), layout, NUMBERS | {"hb_domain_size": float(domain)})
+    assert all(np.isfinite(slope) for slope in slopes.values())
+    assert (slopes["hb_bandwidth"] < 0, slopes["nic_bandwidth"] < 0) == (domain > 1, domain < 256)
 
 
 def test_a_growing_domain_goes_to_the_nearest_group_that_it_does_not_hold():
@@ -157,7 +171,7 @@ def test_the_search_and_the_command_list_the_fastest_layouts_that_fit():
     job = training_job(LLAMA, "h100", 64, 64)
     layouts = valid_layouts(job)
     assert np.all(layouts.tp_hb * layouts.cp_hb * layouts.dp_hb * layouts.pp_hb == 8)
-    every, ranking = jitted_iteration(job, layouts), search(job)
+    every, ranking = iteration(job, layouts), search(job)
     times_s, fits = np.asarray(every.time_s), np.asarray(every.fits)
     assert (ranking.valid, ranking.fitting) == (len(fits), fits.sum()) and times_s.min() < ranking.time_s
     assert ranking.iterations.time_s == pytest.approx(np.sort(times_s[fits])[:5])
@@ -168,7 +182,7 @@ def test_the_search_and_the_command_list_the_fastest_layouts_that_fit():
     assert sum(summary["breakdown_s"].values()) == pytest.approx(summary["iteration_s"]) == ranking.time_s
     assert f"{ranking.time_s:.3f} s" in CliRunner().invoke(app, command).stdout
     with pytest.raises(jaxsim.InputError, match=r"does not fit on 64 h100.*more --gpus"):
-        search(job, tp=1, pp=1, ep=1, cp=64 // 8, dp=8, micro_batch_size=8, zero_stage=0)
+        search(job, tp=1, pp=1, ep=1, cp=8, dp=8, micro_batch_size=8, zero_stage=0)
 
 
 @pytest.mark.parametrize(
@@ -190,3 +204,11 @@ def test_the_search_and_the_command_list_the_fastest_layouts_that_fit():
 def test_bad_settings_are_refused_by_name(settings, message):
     with pytest.raises(jaxsim.InputError, match=message):
         jaxsim.train(LLAMA, load_gpu("a100"), 256, 256, **settings)
+
+
+@pytest.mark.parametrize(
+    "change", [{"dp": 4}, {"tp": 0}, {"ep": 2}, {"recompute": 3}, {"tp_hb": 8}, {"interleave": 1.5}]
+)
+def test_a_layout_that_cannot_run_gets_no_time(change):
+    with pytest.raises(jaxsim.InputError, match="layout"):
+        iteration(job_of(), DENSE._replace(**change))

@@ -4,7 +4,6 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
-import jax
 import numpy as np
 import pytest
 import training_accuracy
@@ -18,8 +17,7 @@ paper = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "exampl
 
 def test_the_preset_gives_the_closed_form_for_gpt_1t_on_512_a100s():
     job = training_job("GPT-1T", "a100", 512, 512, preset="rail-only-paper")
-    with jax.disable_jit():
-        result = iteration(job, Layout(tp=8, pp=64, recompute=SELECTIVE, sequence_parallel=1))
+    result = iteration(job, Layout(tp=8, pp=64, recompute=SELECTIVE, sequence_parallel=1))
     parts = result.breakdown_s
     compute_s = parts.linear + parts.attention + parts.recompute + parts.head
     expected_s = (7.443, 0.066, 60.486, 2.505, 0.537)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jaxsim.kernel.xla_cpu import opaque
 from jaxsim.topology.link import as_float
 from jaxsim.training.flops import forward_flops
 from jaxsim.training.job import Job
@@ -14,6 +15,7 @@ from jaxsim.training.layer import KernelTimes, Sizes, Split, kernel_times, layer
 from jaxsim.training.layout import FULL, SELECTIVE, Layout
 from jaxsim.training.memory import Memory, Weights, peak_memory, stage_weights
 from jaxsim.training.schedule import Breakdown, breakdown
+from jaxsim.training.space import checked_layouts
 from jaxsim.training.stage import PerLayout, Stage, stage_of
 from jaxsim.training.transfers import Transfers, transfers_of
 
@@ -51,12 +53,13 @@ class Plan(NamedTuple):
 
 
 def iteration(job: Job, layout: Layout) -> Iteration:
-    """Differentiable in every float of `job`. The layouts are host values, and are not checked: see `valid_layouts`."""
-    layout = Layout(*np.broadcast_arrays(*(np.asarray(column, np.int32) for column in layout)))
-    return _evaluate(job, layout, tabulate(job, layout))
+    """Differentiable in every float of `job`. The layouts are host values, such as those of `valid_layouts`."""
+    layout = checked_layouts(job, layout)
+    # One layout takes milliseconds as it is, and compiling it for each model and recipe would take seconds.
+    evaluate = jax.jit(_evaluate) if layout.tp.ndim else _evaluate
+    return evaluate(job, layout, tabulate(job, layout))
 
 
-@jax.jit
 def _evaluate(job: Job, layout: Layout, tables: Tables) -> Iteration:
     layout = Layout(*map(as_float, layout))
     return assemble(job, layout, plan_of(job, layout, tables))
@@ -85,7 +88,9 @@ def plan_of(job: Job, layout: Layout, tables: Tables) -> Plan:
     sizes, kernels = rows_of((tables.sizes, tables.kernels), tables.row)
     stage = stage_of(job, layout)
     weights = stage_weights(job, layout, stage, sizes)
-    return Plan(stage, sizes, kernels, weights, transfers_of(job, layout, stage, sizes, weights))
+    plan = Plan(stage, sizes, kernels, weights, transfers_of(job, layout, stage, sizes, weights))
+    # This keeps XLA from working out a plan again for each variant and each part of the breakdown.
+    return opaque(plan) if layout.tp.ndim else plan
 
 
 def assemble(job: Job, layout: Layout, plan: Plan) -> Iteration:

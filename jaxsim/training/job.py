@@ -85,7 +85,7 @@ def training_job(
 
     given = {name: value for name, value in settings.items() if value is not None}
     own = {field.name: given.pop(field.name) for field in dataclasses.fields(Recipe) if field.name in given}
-    defaults = {"seq_length": min(model.max_model_len, _USUAL_SEQ_LENGTH)} | recipe_defaults
+    defaults: dict[str, Any] = {"seq_length": min(model.max_model_len, _USUAL_SEQ_LENGTH)} | recipe_defaults
     recipe = Recipe(global_batch_size, **(defaults | own))
     _check_gpu(gpu, recipe)
 

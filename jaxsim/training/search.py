@@ -11,7 +11,6 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxsim.errors import InputError
-from jaxsim.kernel.xla_cpu import opaque
 from jaxsim.specs import Gpu, ModelShape
 from jaxsim.specs.units import GIB
 from jaxsim.topology.link import as_float
@@ -70,7 +69,7 @@ def search(job: Job, top: int = 5, **fixed: Any) -> Ranking:
     if not fitting:
         raise InputError(_too_large(job, rows_of(results, -1)))
     order = np.argsort(results.time_s[: min(top, fitting)], kind="stable")
-    return Ranking(job, *rows_of((layouts, results), order), int(np.count_nonzero(is_valid)), int(fitting))
+    return Ranking(job, rows_of(layouts, order), rows_of(results, order), int(is_valid.sum()), int(fitting))
 
 
 # A search is short, and optimising its machine code would take ten times as long as running it.
@@ -80,8 +79,7 @@ def _pick(
 ) -> tuple[Layout, Iteration, Int[Array, ""]]:
     """The `top` fastest that fit and then the leanest, and how many fit. Only these few get a whole breakdown."""
     grid = Layout(*map(as_float, layouts))
-    # This keeps XLA from working out a plan again for each of its variants.
-    plan = opaque(plan_of(job, grid, tables))
+    plan = plan_of(job, grid, tables)
     results = assemble(job, grid, plan)
     memory_bytes = jnp.where(is_valid, results.memory_bytes, jnp.inf)
     fits = memory_bytes <= job.memory_limit_bytes
@@ -102,7 +100,7 @@ def train(
     top: int = 5,
     **settings: Any,
 ) -> Ranking:
-    """One training iteration. `settings` are those of `training_job` and of `Layout`; what they leave open is searched."""
+    """One training iteration. `settings` are those of `training_job` and `Layout`; the rest is searched."""
     fixed = {name: settings.pop(name) for name in Layout._fields if name in settings}
     return search(training_job(model, gpu, gpus, global_batch_size, **settings), top, **fixed)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from jaxtyping import Bool
 
 from jaxsim.errors import InputError
 from jaxsim.training.job import Job
-from jaxsim.training.layout import FULL, NONE, RECOMPUTE, SELECTIVE, VARIANTS, ZERO_STAGES, Layout
+from jaxsim.training.layout import AXES, FULL, NONE, RECOMPUTE, SELECTIVE, VARIANTS, ZERO_STAGES, Layout
 from jaxsim.training.recipe import check_choice, check_count
 
 MAX_PLANS = 2**20  # Layouts, counting as one those that differ only in their `VARIANTS`.
@@ -22,6 +22,11 @@ OPTIONS = {
     "pp": "--pipeline-parallel-size",
     "dp": "--data-parallel-size",
     "ep": "--expert-parallel-size",
+}
+_NAMED: dict[str, tuple[Any, ...]] = {
+    "recompute": RECOMPUTE,
+    "zero_stage": ZERO_STAGES,
+    "sequence_parallel": (False, True),
 }
 
 
@@ -48,7 +53,7 @@ def valid_layouts(job: Job, **fixed: Any) -> Layout:
 def layout_grid(job: Job, **fixed: Any) -> Grid:
     fixed = _checked(dict(job.preset_layout) | {name: value for name, value in fixed.items() if value is not None})
     columns: dict[str, np.ndarray] = {}
-    for name, values, is_valid, rule in _choices(job, bool(fixed.get("sequence_parallel"))):
+    for name, values, is_valid, rule in _choices(job, bool(fixed.get("sequence_parallel")), _placements(job)):
         values = np.asarray(values, np.int32)
         earlier = {key: column[:, None] for key, column in columns.items()}
         count = len(next(iter(columns.values()), [0]))
@@ -82,15 +87,48 @@ def _splits_sequence(job: Job, tp: np.ndarray, cp: np.ndarray) -> np.ndarray:
     return (job.recipe.seq_length // cp % tp == 0) | (not job.assumptions.whole_heads)
 
 
-def usable_domain_size(job: Job) -> int:
-    """The most GPUs of each HB domain with which the job's GPUs make equal domains."""
-    return max(size for size in _divisors(job.gpus) if size <= float(job.fabric.hb_domain_size))
+def checked_layouts(job: Job, layout: Layout) -> Layout:
+    """As integer arrays of one shape. Any placement will do, since the domain's size may be traced."""
+    columns = np.broadcast_arrays(*layout)
+    if not columns[0].size or any(column.dtype.kind not in "biu" for column in columns):
+        raise InputError("Give one layout or more, in whole numbers; `recompute` is an index into RECOMPUTE.")
+    layout = Layout(*(column.astype(int) for column in columns))
+    named = [
+        _Choice(name, range(len(values)), lambda _: True, "there is no such setting") for name, values in _NAMED.items()
+    ]
+    for name, values, is_valid, rule in (*named, *_choices(job, sequence_parallel=True)):
+        column = getattr(layout, name)
+        holds = np.isin(column, values)
+        if holds.all():  # Or else the rule might divide by 0.
+            holds = holds & is_valid(layout._replace(dp_hb=1))
+        if not holds.all():
+            raise InputError(f"A layout has {name} = {column[~holds].flat[0]}: {rule}. Take one from valid_layouts().")
+    for axis in AXES:
+        claim = getattr(layout, f"{axis}_hb")
+        if np.any((claim < 1) | (claim > getattr(layout, axis))):
+            raise InputError(f"A layout's {axis}_hb must be from 1 to its {axis}. Take one from valid_layouts().")
+    return layout
 
 
-def _choices(job: Job, sequence_parallel: bool) -> Iterator[_Choice]:
+def _placements(job: Job) -> Iterator[_Choice]:
+    """A relaxed domain is filled as far as equal domains allow."""
+    domain = max(size for size in _divisors(job.gpus) if size <= float(job.fabric.hb_domain_size))
+    members, placing = _divisors(domain), f"the groups' members in an HB domain must divide them and fill its {domain}"
+    yield _Choice("tp_hb", members, lambda x: x.tp % x.tp_hb == 0, placing)
+    yield _Choice("cp_hb", members, lambda x: np.gcd(x.cp, domain // x.tp_hb) % x.cp_hb == 0, placing)
+    yield _Choice("pp_hb", members, lambda x: np.gcd(x.pp, domain // (x.tp_hb * x.cp_hb)) % x.pp_hb == 0, placing)
+    yield _Choice(
+        "dp_hb",
+        members,
+        lambda x: (domain // (x.tp_hb * x.cp_hb * x.pp_hb) == x.dp_hb) & (x.dp % x.dp_hb == 0),
+        placing,
+    )
+
+
+def _choices(job: Job, sequence_parallel: bool, placements: Iterable[_Choice] = ()) -> Iterator[_Choice]:
     model, recipe, gpus = job.model, job.recipe, job.gpus
     length, batch, is_flash = recipe.seq_length, recipe.global_batch_size, recipe.attention == "flash"
-    degrees, domain = _divisors(gpus), usable_domain_size(job)
+    degrees = _divisors(gpus)
 
     splits = model.tensor_parallel_sizes if job.assumptions.whole_heads else degrees
     yield _Choice("tp", splits, lambda x: gpus % x.tp == 0, "TP must divide the GPUs, the heads and the MLP")
@@ -118,16 +156,7 @@ def _choices(job: Job, sequence_parallel: bool) -> Iterator[_Choice]:
         lambda x: (gpus // (x.tp * x.cp * x.pp) == x.dp) & (batch % x.dp == 0),
         f"TP x CP x PP x DP must be {gpus:,}, and DP must divide --global-batch-size {batch:,}",
     )
-    members, placing = _divisors(domain), f"the groups' members in an HB domain must divide them and fill its {domain}"
-    yield _Choice("tp_hb", members, lambda x: x.tp % x.tp_hb == 0, placing)
-    yield _Choice("cp_hb", members, lambda x: np.gcd(x.cp, domain // x.tp_hb) % x.cp_hb == 0, placing)
-    yield _Choice("pp_hb", members, lambda x: np.gcd(x.pp, domain // (x.tp_hb * x.cp_hb)) % x.pp_hb == 0, placing)
-    yield _Choice(
-        "dp_hb",
-        members,
-        lambda x: (domain // (x.tp_hb * x.cp_hb * x.pp_hb) == x.dp_hb) & (x.dp % x.dp_hb == 0),
-        placing,
-    )
+    yield from placements
     yield _Choice(
         "ep",
         _divisors(max(model.experts, 1)),
@@ -177,15 +206,14 @@ def _option(name: str) -> str:
 
 
 def _checked(fixed: dict[str, Any]) -> dict[str, int]:
-    named = {"recompute": RECOMPUTE, "zero_stage": ZERO_STAGES, "sequence_parallel": (False, True)}
     for name, value in fixed.items():
         if name not in Layout._fields:
             raise InputError(f"A layout has no {name!r}. It has {', '.join(Layout._fields)}.")
-        if name in named:
-            check_choice(_option(name), value, named[name])
+        if name in _NAMED:
+            check_choice(_option(name), value, _NAMED[name])
         else:
             check_count(_option(name), value)
-    return {name: named[name].index(value) if name in named else value for name, value in fixed.items()}
+    return {name: _NAMED[name].index(value) if name in _NAMED else value for name, value in fixed.items()}
 
 
 def _refusal(job: Job, name: str, value: int | None, others: np.ndarray, rule: str) -> str:

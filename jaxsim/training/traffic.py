@@ -9,12 +9,14 @@ from jaxsim.training.iteration import rows_of, tabulate
 from jaxsim.training.job import Job
 from jaxsim.training.layout import Layout, in_domain
 from jaxsim.training.memory import stage_weights
+from jaxsim.training.space import checked_layouts
 from jaxsim.training.stage import stage_of
 from jaxsim.training.transfers import all_to_alls, messages, tp_tensors
 
 
 def iteration_traffic(job: Job, layout: Layout) -> Traffic:
     """Labelled tp, cp, ep, dp and pp, with every stage taken as a full one. A tied table's gradient is left out."""
+    layout = checked_layouts(job, layout)
     tables, stage, model = tabulate(job, layout), stage_of(job, layout), job.model
     sizes = rows_of(tables.sizes, tables.row)
     sent, weights = messages(model, layout, stage, sizes), stage_weights(job, layout, stage, sizes)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jaxsim.specs import BYTES_PER_ELEMENT, ModelShape
@@ -11,6 +12,9 @@ from jaxsim.training.layer import Sizes
 from jaxsim.training.layout import AXES, Layout, at_most, in_domain
 from jaxsim.training.memory import Weights
 from jaxsim.training.stage import PerLayout, Stage
+
+# These are the same for every model and recipe, so all share their traces and compilations.
+_collective_s, _send_s = jax.jit(collective_s, static_argnames="kind"), jax.jit(send_s)
 
 
 class Transfers(NamedTuple):
@@ -92,7 +96,7 @@ def transfers_of(job: Job, layout: Layout, stage: Stage, sizes: Sizes, weights: 
     # Stages run back and forth through the domains, so that each leaves its domain on the rail where the next begins.
     pipeline = groups["pp"]
     crossings, table_bytes = pipeline.domains - 1, sizes.head_weights * gradient_bytes
-    near_s, far_s, table_s = send_s(
+    near_s, far_s, table_s = _send_s(
         job.fabric,
         jnp.stack([sent.pp, sent.pp, table_bytes]),
         jnp.stack([0 * crossings, pipeline.domain_stride, crossings * pipeline.domain_stride]),
@@ -101,7 +105,7 @@ def transfers_of(job: Job, layout: Layout, stage: Stage, sizes: Sizes, weights: 
     times_s["pp_hop_s"] = is_piped * (near_s + at_most(crossings, 1) * (far_s - near_s))
     times_s["pp_traversal_s"] = crossings * far_s + (layout.pp - 1 - crossings) * near_s
     times_s["embedding_s"] = is_piped * table_s * (model.tied_embeddings and not job.assumptions.layers_only)
-    return Transfers(**{name: job.scale.collective * time_s for name, time_s in times_s.items()})
+    return Transfers(**{name: time_s * job.scale.collective for name, time_s in times_s.items()})
 
 
 def _priced(fabric: Fabric, calls: list[_Call]) -> list[tuple[_Call, PerLayout]]:
@@ -111,7 +115,7 @@ def _priced(fabric: Fabric, calls: list[_Call]) -> list[tuple[_Call, PerLayout]]
         alike = [call for call in calls if call.kind == kind]
         rows = [(c.tensor_bytes / c.pieces, c.group.per_domain, c.group.domains, c.group.domain_stride) for c in alike]
         tensor_bytes, *placement = map(jnp.stack, zip(*rows, strict=True))
-        times_s = collective_s(fabric, kind, tensor_bytes, Group(*placement))
+        times_s = _collective_s(fabric, kind, tensor_bytes, Group(*placement))
         priced += [(call, call.pieces * time_s) for call, time_s in zip(alike, times_s, strict=True)]
     return priced
 
