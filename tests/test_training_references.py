@@ -11,6 +11,7 @@ import training_accuracy
 from jaxsim.fit.training import fit_scale, read_runs
 from jaxsim.training import Layout, iteration, training_job
 from jaxsim.training.layout import SELECTIVE
+from jaxsim.training.scale import builtin_scale
 
 paper = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "rail_only_paper.py")))
 
@@ -52,5 +53,8 @@ def test_the_fit_recovers_planted_ratios():
 
 def test_measured_runs_are_predicted_with_their_model_left_out(shared_data):
     runs = read_runs(shared_data / "training" / "measured_runs.csv")
-    means = training_accuracy.means_percent(runs, training_accuracy.held_out_percent(runs))
-    assert all(means[group] <= target for group, target in training_accuracy.TARGET_PERCENT.items()), means
+    built_in = training_accuracy.errors_percent(runs, [run.predicted_s(builtin_scale()) for run in runs])
+    for errors in (training_accuracy.held_out_percent(runs), built_in):
+        means = training_accuracy.means_percent(runs, errors)
+        assert all(means[group] <= target for group, target in training_accuracy.TARGET_PERCENT.items()), means
+    assert all(iteration(run.job, run.layout).fits for run in runs)

@@ -32,7 +32,7 @@ _GPT_RECIPE = {"attention": "unfused", "dropout": True, "grad_reduce_in_bf16": T
 
 PRESETS = {
     "default": Preset(Assumptions(), {}, {}),
-    # Megatron-LM as it ran in Korthikanti et al. (arXiv 2205.05198) and in Narayanan et al. (arXiv 2104.04473).
+    # What we assume of Megatron-LM in Korthikanti et al. (arXiv 2205.05198) and Narayanan et al. (arXiv 2104.04473).
     "megatron-2022": Preset(Assumptions(), _GPT_RECIPE, {"zero_stage": 0}),
     "megatron-2021": Preset(
         Assumptions(),

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
+from jaxsim.costs.median_pack import MedianPack
 from jaxsim.errors import InputError
 from jaxsim.specs import Gpu, ModelShape
 from jaxsim.specs.units import GIB
@@ -49,6 +50,8 @@ class Ranking(NamedTuple):
         if job.assumptions.flat_efficiency:
             return ["These are the Rail-only paper's assumptions as reconstructed, not a prediction for real hardware."]
         notes = pack_notes(job, split)
+        if isinstance(job.hardware.source, MedianPack):
+            notes.insert(0, "Kernels take the median of the built-in packs; the notes on them are for the nearest.")
         if (job.hardware.gpu.name, job.recipe.attention, job.model.experts) != ("a100", "unfused", 0):
             notes.append(
                 "Training was checked against runs of dense models on A100s, with unfused attention. "

@@ -15,6 +15,7 @@ from jaxsim.training.layout import AXES, FULL, NONE, RECOMPUTE, SELECTIVE, VARIA
 from jaxsim.training.recipe import check_choice, check_count
 
 MAX_PLANS = 2**20  # Layouts, counting as one those that differ only in their `VARIANTS`.
+_CANDIDATES_PER_PLAN = 64  # That may be tried at once, which bounds the memory of listing them.
 _TILE_TOKENS = 128  # Shorter parts would leave FlashAttention's tiles part empty, which is not modelled.
 OPTIONS = {
     "tp": "--tensor-parallel-size",
@@ -57,19 +58,24 @@ def layout_grid(job: Job, **fixed: Any) -> Grid:
         values = np.asarray(values, np.int32)
         earlier = {key: column[:, None] for key, column in columns.items()}
         count = len(next(iter(columns.values()), [0]))
+        _check_size(count * len(values) // _CANDIDATES_PER_PLAN)
         valid = np.broadcast_to(is_valid(SimpleNamespace(**earlier, **{name: values})), (count, len(values)))
         chosen = valid & (values == fixed[name]) if name in fixed else valid
         if not chosen.any():
             raise InputError(_refusal(job, name, fixed.get(name), values[valid.any(axis=0)], rule))
-        if np.count_nonzero(chosen) > MAX_PLANS:
-            raise InputError(
-                f"There are more than {MAX_PLANS:,} combinations of degrees, placement, micro-batch and interleaving. "
-                f"Fix one, such as --micro-batch-size or {OPTIONS['cp']}."
-            )
+        _check_size(np.count_nonzero(chosen))
         repeats = np.count_nonzero(chosen, axis=1)
         columns = {key: column.repeat(repeats) for key, column in columns.items()}
         columns[name] = np.broadcast_to(values, chosen.shape)[chosen]
     return _with_variants(job, Layout(**columns), fixed)
+
+
+def _check_size(plans: int | np.integer) -> None:
+    if plans > MAX_PLANS:
+        raise InputError(
+            f"A search takes up to {MAX_PLANS:,} combinations of degrees, placement, micro-batch and interleaving, and "
+            f"this has too many. Fix a degree, such as {OPTIONS['cp']}, or --micro-batch-size."
+        )
 
 
 def _with_variants(job: Job, plans: Layout, fixed: dict[str, int]) -> Grid:
@@ -132,15 +138,11 @@ def _choices(job: Job, sequence_parallel: bool, placements: Iterable[_Choice] = 
 
     splits = model.tensor_parallel_sizes if job.assumptions.whole_heads else degrees
     yield _Choice("tp", splits, lambda x: gpus % x.tp == 0, "TP must divide the GPUs, the heads and the MLP")
-    can_ring = is_flash and not model.sliding_window
-
-    def is_tiled(cp: np.ndarray) -> np.ndarray:
-        return length >= 2 * cp * _TILE_TOKENS
-
+    most_cp = length // (2 * _TILE_TOKENS) if is_flash and not model.sliding_window else 1
     yield _Choice(
         "cp",
         degrees,
-        lambda x: (x.cp == 1) | (can_ring & (gpus // x.tp % x.cp == 0) & (length % (2 * x.cp) == 0) & is_tiled(x.cp)),
+        lambda x: (x.cp == 1) | ((gpus // x.tp % x.cp == 0) & (length % (2 * x.cp) == 0) & (x.cp <= most_cp)),
         "CP needs FlashAttention and no sliding window; it must divide the GPUs left, and give each GPU two equal "
         f"parts of the sequence of at least {_TILE_TOKENS} tokens",
     )
