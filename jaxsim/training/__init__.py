@@ -1,6 +1,6 @@
 """One training iteration: its time, memory and utilisation, and the layout that makes it fastest.
 
-ranking = train("GPT-1T", "h100", gpus=32768, global_batch_size=4096, hb_domain_size=256, tp=16)
+ranking = train("GPT-1T", "h100", gpus=32768, global_batch_size=4096, hb_domain_size=256, tp=8)
 ranking.best, ranking.time_s, ranking.iterations.breakdown_s.bubble
 
 job = training_job("GPT-1T", "h100", 32768, 4096, fabric="rail-only")
