@@ -4,7 +4,6 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
-import jax
 import numpy as np
 import pytest
 import training_accuracy
@@ -12,14 +11,14 @@ import training_accuracy
 from jaxsim.fit.training import fit_scale, read_runs
 from jaxsim.training import Layout, iteration, training_job
 from jaxsim.training.layout import SELECTIVE
+from jaxsim.training.scale import builtin_scale
 
 paper = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "rail_only_paper.py")))
 
 
 def test_the_preset_gives_the_closed_form_for_gpt_1t_on_512_a100s():
     job = training_job("GPT-1T", "a100", 512, 512, preset="rail-only-paper")
-    with jax.disable_jit():
-        result = iteration(job, Layout(tp=8, pp=64, recompute=SELECTIVE, sequence_parallel=1))
+    result = iteration(job, Layout(tp=8, pp=64, recompute=SELECTIVE, sequence_parallel=1))
     parts = result.breakdown_s
     compute_s = parts.linear + parts.attention + parts.recompute + parts.head
     expected_s = (7.443, 0.066, 60.486, 2.505, 0.537)
@@ -54,5 +53,8 @@ def test_the_fit_recovers_planted_ratios():
 
 def test_measured_runs_are_predicted_with_their_model_left_out(shared_data):
     runs = read_runs(shared_data / "training" / "measured_runs.csv")
-    means = training_accuracy.means_percent(runs, training_accuracy.held_out_percent(runs))
-    assert all(means[group] <= target for group, target in training_accuracy.TARGET_PERCENT.items()), means
+    built_in = training_accuracy.errors_percent(runs, [run.predicted_s(builtin_scale()) for run in runs])
+    for errors in (training_accuracy.held_out_percent(runs), built_in):
+        means = training_accuracy.means_percent(runs, errors)
+        assert all(means[group] <= target for group, target in training_accuracy.TARGET_PERCENT.items()), means
+    assert all(iteration(run.job, run.layout).fits for run in runs)
