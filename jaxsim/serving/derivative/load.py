@@ -6,6 +6,7 @@ rate, measure what the replay misses, and each input gets its share of that.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,29 +40,45 @@ def slopes_in_rate(experiment: Experiment, summary: Summary) -> Summary:
     return jax.tree.map(slope, summary, lax.map(measure_at, jnp.array([1 - RATE_WINDOW, 1 + RATE_WINDOW])))
 
 
+class LoadChange(NamedTuple):
+    """Relative rises in the engine's work and in the arrival rate. Both do the same to a schedule."""
+
+    work: Float[Array, ""]
+    rate: Float[Array, ""]
+
+    def felt_by(self, statistic: str, value: Array, by_rate: Array, change: Array) -> Float[Array, ""]:
+        """The rise in load that a statistic feels, given the replay's response to the rate and to this change."""
+        load = self.work + self.rate
+        if not statistic.endswith("_ms"):
+            return load
+        # A latency feels some work more than other: a tail, that of the prefills. The replay shows by how much, as
+        # what the change does beyond an even rise in load, which also stretches the latency with the work.
+        beyond = change - value * self.work - by_rate * load
+        return load + beyond * ratio(1.0, value + jnp.maximum(by_rate, 0))
+
+
 def load_change(
     experiment: Experiment,
     log: ScheduleLog,
     arrival_change_s: Float[Column, " n"],
     step_change_s: Float[Array, " rows"],
-) -> Float[Array, ""]:
-    """The relative rise in the engine's work plus that in the arrival rate: both do the same to a schedule."""
+) -> LoadChange:
     steps, served, arrival_s = turns_of(log.turns).steps, experiment.served, jnp.asarray(experiment.workload.arrival_s)
     work_change = jnp.sum(steps * step_change_s) * ratio(1.0, log.busy_s)
     since_first_s = arrival_s - arrival_s[jnp.argmax(served)]  # Exactly 0 if all come at once.
     centred_s = jnp.where(served, since_first_s - mean(since_first_s, served), 0.0)
-    return work_change - jnp.sum(centred_s * arrival_change_s) * ratio(1.0, jnp.sum(centred_s**2))
+    return LoadChange(work_change, -jnp.sum(centred_s * arrival_change_s) * ratio(1.0, jnp.sum(centred_s**2)))
 
 
-def missed_by_requests(experiment: Experiment, times: Times, replayed: Times, missed: Summary) -> Times:
-    """Shares out what the replay missed of mean TTFT and TPOT, so that the means of the requests' tangents agree."""
+def corrections_by_request(experiment: Experiment, times: Times, replayed: Times, corrections: Summary) -> Times:
+    """Shares out the corrections of mean TTFT and TPOT, so that the means of the requests' tangents agree."""
     output_tokens, served = experiment.workload.output_tokens, experiment.served
     latencies_s, responses_s = times.latencies_s(output_tokens), replayed.latencies_s(output_tokens)
 
     def shares_s(name: str, counted: Bool[Array, " n"]) -> Array:
         # Mostly to the requests that already respond to load.
         weight_s = jnp.where(counted, jnp.abs(responses_s[name]) + RATE_WINDOW * latencies_s[name], 0.0)
-        return ratio(weight_s, mean(weight_s, counted)) * missed[f"mean_{name}_ms"] / 1e3
+        return ratio(weight_s, mean(weight_s, counted)) * corrections[f"mean_{name}_ms"] / 1e3
 
     waiting_s = shares_s("ttft", served)
     decoding_s = shares_s("tpot", served & (output_tokens > 1)) * (output_tokens - 1)

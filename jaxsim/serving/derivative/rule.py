@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from jaxsim.kernel import opaque
 from jaxsim.serving.buckets import bucket
-from jaxsim.serving.derivative.load import load_change, missed_by_requests, slopes_in_rate
+from jaxsim.serving.derivative.load import corrections_by_request, load_change, slopes_in_rate
 from jaxsim.serving.derivative.replay import Replay
 from jaxsim.serving.derivative.steps import BLOCK_ROWS, gap_changes, step_changes_s
 from jaxsim.serving.engine import Run
@@ -66,13 +66,15 @@ def _outcome_jvp(
 
     step_change_s = step_changes_s(experiment.cost, change.cost, experiment.scheduler, log)
     times_change = replay.changes(change.workload.arrival_s, step_change_s)
+    changed = summary_change(times_change, gap_changes(itl, step_change_s, log), change.slo)
     load = load_change(experiment, log, change.workload.arrival_s, step_change_s)
-    times_change, corrected_summary = jax.tree.map(
-        lambda replayed, missed: replayed + load * missed,
-        (times_change, summary_change(times_change, gap_changes(itl, step_change_s, log), change.slo)),
-        (missed_by_requests(experiment, times, at_higher_rate, missed), missed),
-    )
-    return result, Outcome(times_change, corrected_summary, _zeros(result.counts))
+    corrections = {
+        name: missed[name] * load.felt_by(name, value, replayed[name], changed[name])
+        for name, value in result.summary.items()
+    }
+    by_request = corrections_by_request(experiment, times, at_higher_rate, corrections)
+    times_change, changed = jax.tree.map(jnp.add, (times_change, changed), (by_request, corrections))
+    return result, Outcome(times_change, changed, _zeros(result.counts))
 
 
 _compiled_outcome = jax.jit(_outcome, static_argnums=(1, 2))
