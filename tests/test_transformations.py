@@ -57,6 +57,14 @@ def test_a_design_that_vllm_would_refuse_fails_its_requests_under_vmap(deploymen
     ]
 
 
+def test_a_traced_rate_that_is_not_positive_fails_its_requests(deployment):
+    summary = jax.vmap(lambda rate: jaxsim.simulate(deployment, WORKLOAD.at_rate(rate)).summary)(
+        jnp.array([-1, 0, 1.0])
+    )
+    assert summary["completed"].tolist() == [0, 0, len(WORKLOAD)]
+    assert np.isfinite(list(summary.values())).all()
+
+
 def test_jit_works_when_everything_is_a_constant(deployment):
     expected = jaxsim.simulate(deployment, WORKLOAD).summary["mean_ttft_ms"]
     assert jax.jit(lambda: jaxsim.simulate(deployment, WORKLOAD).summary["mean_ttft_ms"])() == pytest.approx(

@@ -24,7 +24,12 @@ class Experiment(NamedTuple):
 
     @property
     def failure(self) -> Int[Array, " n"]:
-        return self.scheduler.failures(self.workload.prompt_tokens, self.workload.output_tokens)
+        # A traced rate cannot be checked beforehand, and an optimiser may well try one that is not positive.
+        arrival_s = jnp.asarray(self.workload.arrival_s)
+        in_order = jnp.isfinite(arrival_s) & (arrival_s >= jnp.concatenate([arrival_s[:1], arrival_s[:-1]]))
+        is_valid = jnp.all(in_order | (jnp.arange(len(arrival_s)) >= self.requests))
+        failure = self.scheduler.failures(self.workload.prompt_tokens, self.workload.output_tokens)
+        return jnp.where(is_valid, failure, jnp.int8(Failure.INVALID_SETTINGS))
 
     @property
     def served(self) -> Bool[Array, " n"]:
