@@ -14,11 +14,10 @@ from serving_accuracy import errors_percent
 
 from jaxsim.costs import DerivedTerms, KernelCosts
 from jaxsim.costs.median_pack import median_pack
-from jaxsim.costs.pack import PACK_FAMILIES, nearest_pack
+from jaxsim.costs.pack import PACK_FAMILIES, nearest_pack, spec_sheet
 from jaxsim.fit.derived import fit_derived_terms, profile_ratios
 from jaxsim.specs import load_gpu, load_model
 from jaxsim.step import CostScale, Hardware, Shard, hardware_of, step_cost, uniform_batch
-from jaxsim.step.hardware import spec_sheet
 
 TRAINING_PROFILE = "rtx4090-llama-3.1-8b"
 LLAMA_RUNS = {"rtxpro6000": "rtxpro6000-llama-3.1-8b", "rtx4090": TRAINING_PROFILE}
@@ -55,7 +54,7 @@ def serving_errors(data: Path, gpu: str, terms: DerivedTerms | None) -> dict[str
 def spec_sheet_errors(gpu_name: str, choose=median_pack) -> pd.DataFrame:
     """Step times from the spec sheet and other families' packs against those from the GPU's own: absolute, in %."""
     gpu = load_gpu(gpu_name)
-    others = choose(spec_sheet(gpu, gpu.name), excluding=[PACK_FAMILIES[gpu_name]])
+    others = choose(spec_sheet(gpu), excluding=[PACK_FAMILIES[gpu_name]])
     kinds, steps = zip(*((kind, step) for kind, each in STEPS.items() for step in each), strict=True)
 
     def steps_s(name: str, hardware: Hardware) -> np.ndarray:

@@ -5,7 +5,7 @@ from jaxtyping import Array, Float
 
 from jaxsim.costs import DerivedTerms, builtin_terms
 from jaxsim.costs.median_pack import median_pack
-from jaxsim.costs.pack import PACK_FAMILIES, GpuPack, SpecSheet, load_pack
+from jaxsim.costs.pack import PACK_FAMILIES, GpuPack, SpecSheet, load_pack, spec_sheet
 from jaxsim.specs import Gpu
 from jaxsim.topology.link import Link, as_float
 
@@ -51,7 +51,7 @@ def hardware_of(gpu: Gpu, pack: GpuPack | None = None, terms: DerivedTerms | Non
     """By default, with the built-in pack that `gpu` names or else the median of all, and the built-in terms."""
     name = gpu.pack or (gpu.name if gpu.name in PACK_FAMILIES else "")
     if gpu.has_spec_sheet:
-        sheet = spec_sheet(gpu, gpu.name)
+        sheet = spec_sheet(gpu)
         pack = pack or (load_pack(name) if name else median_pack(sheet))
     else:
         pack = pack or load_pack(name or _PCIE_PACK)
@@ -63,15 +63,4 @@ def hardware_of(gpu: Gpu, pack: GpuPack | None = None, terms: DerivedTerms | Non
         as_float(sheet.hbm_bytes_per_s),
         Link(as_float(gpu.link_bandwidth_bytes_per_s), as_float(gpu.link_latency_s)),
         terms or builtin_terms(),
-    )
-
-
-def spec_sheet(gpu: Gpu, name: str) -> SpecSheet:
-    flops_per_s = {"bf16": gpu.bf16_flops_per_s, "fp8": gpu.fp8_flops_per_s, "fp4": gpu.fp4_flops_per_s}
-    return SpecSheet(
-        name,
-        {arithmetic: rate for arithmetic, rate in flops_per_s.items() if rate},
-        gpu.memory_bandwidth_bytes_per_s,
-        gpu.link_bandwidth_bytes_per_s,
-        gpu.link_latency_s,
     )

@@ -1,11 +1,13 @@
 """Sentences on what in a step's cost was borrowed, scaled or extrapolated."""
 
+import dataclasses
+
 import jax
 
 from jaxsim.costs import outside_measured_range
 from jaxsim.costs.median_pack import MedianPack
+from jaxsim.costs.pack import spec_sheet
 from jaxsim.costs.pack.shape import Shape
-from jaxsim.step.hardware import spec_sheet
 from jaxsim.step.operators import ALL_GATHER, ALL_REDUCE
 from jaxsim.step.shard import Shard
 
@@ -26,7 +28,8 @@ def cost_notes(shard: Shard, context: int = 0, step_tokens: int = 0, sequences: 
     if shard.unmeasured:
         notes += _sources(shard)
         # Under the name of the GPU that was measured, so that `_sources` is not repeated for each operator.
-        pack = pack.scaled_to(spec_sheet(shard.hardware.gpu, pack.spec.name)) if _is_scaled(shard) else pack
+        if _is_scaled(shard):
+            pack = pack.scaled_to(dataclasses.replace(spec_sheet(shard.hardware.gpu), name=pack.spec.name))
         for shape, sizes in _pack_shapes(shard, context, step_tokens, sequences):
             notes += pack.notes(shape, **{name: size for name, size in sizes.items() if size})
     else:
