@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 from plain_scheduler import Request, Settings, run
-from toy_cost import FIXED_STEP, ToyCost
+from toy_cost import FIXED_STEP, ToyCost, alone
 
 import jaxsim
 from jaxsim.serving import Scheduler, serve
@@ -85,7 +85,7 @@ def test_random_small_runs_match_the_plain_scheduler(mode, async_scheduling):
     for seed in range(150 if mode == "threshold" else 400):
         requests, settings = random_case(seed, mode, async_scheduling)
         plain = run(requests, settings, ToyCost().plain_step_s)
-        assert_same(serve(ToyCost(), scheduler_of(settings), workload_of(requests, settings)), plain, settings)
+        assert_same(serve(alone(ToyCost(), scheduler_of(settings)), workload_of(requests, settings)), plain, settings)
         preemptions += sum(plain.preemptions)
         failures |= set(plain.failure)
         full_hits += sum(
@@ -101,7 +101,7 @@ def test_an_arrival_exactly_at_a_planning_time_is_seen(async_scheduling):
     for seed in range(60):
         requests, settings = random_case(seed, "uncached", async_scheduling)
         requests = [dataclasses.replace(each, arrival_s=round(8 * each.arrival_s) / 4) for each in requests]
-        result = serve(FIXED_STEP, scheduler_of(settings), workload_of(requests, settings))
+        result = serve(alone(FIXED_STEP, scheduler_of(settings)), workload_of(requests, settings))
         assert_same(result, run(requests, settings, FIXED_STEP.plain_step_s), settings)
 
 
@@ -111,7 +111,9 @@ def test_unsorted_requests_keep_their_rows():
     workload = workload_of(requests, settings)
     assert workload.send_order is not None
     assert_same(
-        serve(ToyCost(), scheduler_of(settings), workload), run(requests, settings, ToyCost().plain_step_s), settings
+        serve(alone(ToyCost(), scheduler_of(settings)), workload),
+        run(requests, settings, ToyCost().plain_step_s),
+        settings,
     )
 
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from serving_accuracy import RUNS, errors_percent
-from toy_cost import FIXED_STEP, ToyCost
+from toy_cost import FIXED_STEP, ToyCost, alone
 
 import jaxsim
 from jaxsim.serving import Scheduler, serve
@@ -65,7 +65,7 @@ def test_the_timeline_counts_the_requests_that_are_running(result):
 def test_one_sequence_at_a_time_is_an_m_d_1_queue():
     service_s, rate = 4 * FIXED_STEP.step, 0.7
     scheduler = Scheduler(1, 64, 100, 100, async_scheduling=False)
-    summary = serve(FIXED_STEP, scheduler, jaxsim.generate(400_000, 8, 4, rate)).summary
+    summary = serve(alone(FIXED_STEP, scheduler), jaxsim.generate(400_000, 8, 4, rate)).summary
     wait_s = rate * service_s**2 / (2 * (1 - rate * service_s))  # Pollaczek-Khinchine.
     assert summary["mean_e2el_ms"] / 1e3 == pytest.approx(wait_s + service_s, rel=0.02)
 
@@ -90,7 +90,7 @@ def test_a_shared_prefix_is_computed_once(deployment):
 def test_sliding_layers_hold_only_their_window(sliding_layers, full_layers, most_running):
     """A request's 1,600 tokens are 100 blocks, and its window's are 10, of the pool's 205."""
     layers = {"sliding_window": 144, "sliding_layers": sliding_layers, "full_layers": full_layers}
-    result = serve(FIXED_STEP, Scheduler(64, 65_536, 206, 2000, **layers), jaxsim.generate(50, 1590, 11))
+    result = serve(alone(FIXED_STEP, Scheduler(64, 65_536, 206, 2000, **layers)), jaxsim.generate(50, 1590, 11))
     assert result.timeline().running.max() == most_running
 
 
@@ -110,7 +110,7 @@ def test_when_every_request_fails_the_statistics_are_zero(deployment):
 @pytest.mark.parametrize("step_s", [np.nan, np.inf, 0.0, -1.0])
 def test_the_loop_ends_whatever_a_step_costs(step_s):
     scheduler = Scheduler(4, 64, 100, 100, async_scheduling=False)
-    assert serve(ToyCost(step=step_s), scheduler, jaxsim.generate(50, 8, 40, 1.0)).summary["completed"] == 50
+    assert serve(alone(ToyCost(step=step_s), scheduler), jaxsim.generate(50, 8, 40, 1.0)).summary["completed"] == 50
 
 
 @pytest.mark.parametrize(("name", "most_percent"), [("rtx4090-llama-3.1-8b", 1.0), ("rtxpro6000-llama-3.1-8b", 2.1)])

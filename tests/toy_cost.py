@@ -3,6 +3,8 @@
 import equinox as eqx
 import jax.numpy as jnp
 
+from jaxsim.serving.cluster import Cluster, Pool
+
 
 class ToyCost(eqx.Module):
     step: float = 0.011
@@ -24,3 +26,7 @@ class ToyCost(eqx.Module):
 
 
 FIXED_STEP = ToyCost(step=0.25, token=0.0, context=0.0, longest=0.0, pair=0.0)
+
+
+def alone(cost, scheduler):
+    return Cluster((Pool(cost, scheduler),))

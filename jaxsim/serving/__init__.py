@@ -4,7 +4,8 @@ from jaxsim.serving.deployment import Deployment, deploy
 from jaxsim.serving.result import Result
 from jaxsim.serving.scheduler import Failure, Scheduler
 from jaxsim.serving.sensitivity import elasticities
-from jaxsim.serving.simulation import serve, simulate
+from jaxsim.serving.serve import serve
+from jaxsim.serving.simulation import simulate
 from jaxsim.serving.statistics import Slo
 
 __all__ = ["Deployment", "Failure", "Result", "Scheduler", "Slo", "deploy", "elasticities", "serve", "simulate"]

@@ -5,9 +5,11 @@ import dataclasses
 import jax
 from jaxtyping import Array
 
+from jaxsim.serving.cluster import Cluster, Pool
 from jaxsim.serving.deployment import Deployment
 from jaxsim.serving.derivative import log_rows_for
-from jaxsim.serving.simulation import serve, simulate
+from jaxsim.serving.serve import serve
+from jaxsim.serving.simulation import simulate
 from jaxsim.serving.statistics import Slo
 from jaxsim.workload import Workload
 
@@ -37,7 +39,8 @@ def elasticities(deployment: Deployment, workload: Workload, slo: Slo | None = N
 
     def summary(factors: dict[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
         changed, load = scaled(deployment, workload, factors)
-        result = serve(changed.step_cost(), changed.scheduler, load, slo, log_rows=log_rows, may_overflow=False)
+        cluster = Cluster((Pool(changed.step_cost(), changed.scheduler),))
+        result = serve(cluster, load, slo, log_rows=log_rows, may_overflow=False)
         values = {name: value for name, value in result.summary.items() if value.dtype == float}
         return values, values
 

@@ -1,0 +1,1 @@
+"""Sweeps and design search."""
