@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jaxsim
-from jaxsim.costs import Costs, KernelCosts
-from jaxsim.step import CostScale, Shard, hardware_of, step_cost, uniform_batch
+from jaxsim.costs import Calibration, Costs, KernelCosts
+from jaxsim.step import Shard, hardware_of, step_cost, uniform_batch
 
 JAXSIM = [sys.executable, "-c", "from jaxsim.cli import main; main()"]
 ERRORS = ("prefill", "decode", "long_decode", "mixed", "all_attention", "skew", "chunks", "dense", "head", "moe")
@@ -66,7 +66,7 @@ def run_fit(source: Source, output: Path, *flags: str) -> dict[str, Any]:
 def step_ratios(costs: Costs, degree: int) -> list[str]:
     """Each of `STEPS`, over its time by the pack alone."""
     fitted, pack = (
-        step_cost(Shard(costs.model, degree, kernels, hardware_of(costs.gpu)), CostScale())
+        step_cost(Shard(costs.model, degree, kernels, hardware_of(costs.gpu)), Calibration())
         for kernels in (costs.kernels(costs.model, degree), KernelCosts())
     )
     times_s = [[cost.step_s(uniform_batch(cost, 0, *sizes)) for cost in (fitted, pack)] for sizes in STEPS.values()]

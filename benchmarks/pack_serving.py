@@ -12,12 +12,12 @@ import numpy as np
 import pandas as pd
 from serving_accuracy import errors_percent
 
-from jaxsim.costs import DerivedTerms, KernelCosts
+from jaxsim.costs import Calibration, DerivedTerms, KernelCosts
 from jaxsim.costs.median_pack import median_pack
 from jaxsim.costs.pack import PACK_FAMILIES, nearest_pack, spec_sheet
 from jaxsim.fit.derived import fit_derived_terms, profile_ratios
 from jaxsim.specs import load_gpu, load_model
-from jaxsim.step import CostScale, Hardware, Shard, hardware_of, step_cost, uniform_batch
+from jaxsim.step import Hardware, Shard, hardware_of, step_cost, uniform_batch
 
 TRAINING_PROFILE = "rtx4090-llama-3.1-8b"
 LLAMA_RUNS = {"rtxpro6000": "rtxpro6000-llama-3.1-8b", "rtx4090": TRAINING_PROFILE}
@@ -59,7 +59,7 @@ def spec_sheet_errors(gpu_name: str, choose=median_pack) -> pd.DataFrame:
 
     def steps_s(name: str, hardware: Hardware) -> np.ndarray:
         model = load_model(name)
-        inputs = jax.device_get((Shard(model, MODELS[name], KernelCosts(), hardware), CostScale()))
+        inputs = jax.device_get((Shard(model, MODELS[name], KernelCosts(), hardware), Calibration()))
         with jax.disable_jit():  # NumPy is quicker than a compilation for each model and GPU.
             cost = step_cost(*inputs)
         return np.asarray(_steps_s(cost, model.sliding_window, np.array(steps)))

@@ -14,7 +14,7 @@ import pandas as pd
 import typer
 from jaxtyping import Array, Float
 
-from jaxsim.costs import AttentionCost, DerivedTerms, KernelCosts
+from jaxsim.costs import AttentionCost, Calibration, DerivedTerms, KernelCosts
 from jaxsim.costs.derived import UnequalDecodes
 from jaxsim.errors import InputError
 from jaxsim.files import write_whole
@@ -22,7 +22,7 @@ from jaxsim.fit.measurements import Measurements
 from jaxsim.fit.operators import STRAIGHT_FROM_CONTEXT, attention_work, fit_decode, fit_prefill
 from jaxsim.fit.sources import read_profile
 from jaxsim.fit.table import S_PER_US, read_csv
-from jaxsim.step import Batch, CostScale, Shard, hardware_of, step_cost
+from jaxsim.step import Batch, Shard, hardware_of, step_cost
 from jaxsim.step.operators import sampler_s, stream_s
 
 Ratios = Callable[[DerivedTerms], dict[str, Float[Array, " rows"]]]  # Predicted over measured, by kind of row.
@@ -123,7 +123,7 @@ def _attention(shard: Shard, rows: Measurements) -> Ratios:
         unequal: Any = UnequalDecodes(decode, shard.model.local_kv_heads(shard.tensor_parallel_size), terms)
         kernels = KernelCosts(attention=AttentionCost(prefill, unequal))
         derived = dataclasses.replace(shard, kernels=kernels, hardware=dataclasses.replace(shard.hardware, terms=terms))
-        cost = step_cost(derived, CostScale())
+        cost = step_cost(derived, Calibration())
 
         def layer_s(tokens: Array, cached: Array, decodes: Array, context_sum: Array, context_max: Array) -> Array:
             chunk = jnp.minimum(tokens, 1), tokens, cost.chunk_s(tokens, cached)

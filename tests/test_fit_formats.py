@@ -9,13 +9,13 @@ import synthetic_frontier as files
 import synthetic_profile as laws
 
 import jaxsim
-from jaxsim.costs import AttentionWork, KernelCosts
+from jaxsim.costs import AttentionWork, Calibration, KernelCosts
 from jaxsim.costs.pack import GemmShape, load_pack
 from jaxsim.errors import InputError
 from jaxsim.fit import fit_profile, read_profile
 from jaxsim.fit.operators import chunks_s
 from jaxsim.specs import load_gpu, load_model
-from jaxsim.step import CostScale, Shard, hardware_of, step_cost, uniform_batch
+from jaxsim.step import Shard, hardware_of, step_cost, uniform_batch
 
 LARGE = 2 ** np.arange(25, 32)
 H100 = load_pack("h100")
@@ -288,7 +288,7 @@ def test_real_kernel_only_profiles_give_steps_near_the_packs(shared_data):
     assert costs.model == load_model("Meta-Llama-3.1-405B").quantized("fp8")
     assert costs.by_degree[8].attention.decode is None  # Its batches share their KV blocks.
     fitted, pack = (
-        step_cost(Shard(costs.model, 8, kernels, hardware_of(costs.gpu)), CostScale())
+        step_cost(Shard(costs.model, 8, kernels, hardware_of(costs.gpu)), Calibration())
         for kernels in (costs.kernels(costs.model, 8), KernelCosts())
     )
     for sizes in [(1, 1024, 0, 0), (64, 2048, 0, 0), (0, 0, 2048, 2048)]:

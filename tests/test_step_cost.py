@@ -5,9 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsim.costs import AttentionWork, KernelCosts, ReferencePrefill, builtin_costs, expected_active_experts
+from jaxsim.costs import (
+    AttentionWork,
+    Calibration,
+    KernelCosts,
+    ReferencePrefill,
+    builtin_costs,
+    expected_active_experts,
+)
 from jaxsim.specs import load_gpu, load_model
-from jaxsim.step import Batch, CostScale, Shard, StepCost, hardware_of, step_cost, uniform_batch
+from jaxsim.step import Batch, Shard, StepCost, hardware_of, step_cost, uniform_batch
 from jaxsim.step.cost import CHUNK_CACHED, CHUNK_TOKENS, DOUBLINGS, SEQUENCES, TOKENS
 
 LLAMA, QWEN, GPT = map(load_model, ("Meta-Llama-3.1-8B", "Qwen3-30B-A3B", "gpt-oss-120b"))
@@ -22,7 +29,7 @@ def tabulate(model, kernels, degree, hardware, scale):
 
 
 def from_pack(model, gpu, scale=None, degree=1):
-    return tabulate(model, KernelCosts(), degree, hardware_of(load_gpu(gpu)), scale or CostScale())
+    return tabulate(model, KernelCosts(), degree, hardware_of(load_gpu(gpu)), scale or Calibration())
 
 
 @jax.jit
@@ -64,7 +71,7 @@ def assert_monotone(cost, rng):
 
 
 def attention_only():
-    return CostScale(dense=0, moe=0, head=0, collective=0)
+    return Calibration(dense=0, moe=0, head=0, collective_latency=0, collective_bandwidth=0)
 
 
 @pytest.mark.parametrize("grid", [TOKENS, SEQUENCES, DOUBLINGS, CHUNK_TOKENS, CHUNK_CACHED])
@@ -88,7 +95,7 @@ def test_more_work_never_takes_less_time_whatever_the_parameters(form):
         return np.asarray(rng.normal(size=leaf.shape) * 10 ** rng.uniform(-9, 0, leaf.shape) * kept)
 
     for _ in range(60):
-        cost = tabulate(QWEN, jax.tree.map(scramble, kernels), 2, HARDWARE, jax.tree.map(scramble, CostScale()))
+        cost = tabulate(QWEN, jax.tree.map(scramble, kernels), 2, HARDWARE, jax.tree.map(scramble, Calibration()))
         assert_monotone(cost, rng)
 
 
@@ -100,18 +107,18 @@ def test_more_work_never_takes_less_time_from_a_pack_whatever_the_derived_terms(
     for _ in range(10):
         terms = jax.tree.map(lambda term: term * 10 ** rng.uniform(-2, 2), hardware.terms)
         scrambled = dataclasses.replace(hardware, terms=terms)
-        assert_monotone(tabulate(load_model(name), KernelCosts(), 4, scrambled, CostScale()), rng)
+        assert_monotone(tabulate(load_model(name), KernelCosts(), 4, scrambled, Calibration()), rng)
 
 
 def test_an_empty_step_and_an_empty_chunk_take_no_time():
-    cost = tabulate(QWEN, QWEN_KERNELS, 2, HARDWARE, CostScale())
+    cost = tabulate(QWEN, QWEN_KERNELS, 2, HARDWARE, Calibration())
     assert cost.step_s(Batch(0, 0, 0, 0, 0, 0.0, 0)) == 0
     assert cost.chunk_s(0, 5000) == 0
 
 
 @pytest.mark.parametrize(("model", "kernels"), [(LLAMA, LLAMA_KERNELS), (LLAMA, KernelCosts()), (GPT, KernelCosts())])
 def test_a_decode_step_is_affine_in_its_contexts(model, kernels):
-    cost = tabulate(model, kernels, 1, HARDWARE, CostScale())
+    cost = tabulate(model, kernels, 1, HARDWARE, Calibration())
     work = random_work(np.random.default_rng(2))._replace(tokens=np.zeros(STEPS, int))
 
     def after_s(steps):
@@ -134,7 +141,7 @@ def test_the_tables_hold_the_attention_modules():
 
 
 def test_a_step_is_the_sum_of_its_operators_with_the_stairs_kept():
-    cost = tabulate(QWEN, QWEN_KERNELS, 2, HARDWARE, CostScale(prefill_attention=0, decode_attention=0))
+    cost = tabulate(QWEN, QWEN_KERNELS, 2, HARDWARE, Calibration(prefill_attention=0, decode_attention=0))
     padded = np.arange(40, 2049)
     step_s = jax.vmap(lambda tokens: cost.step_s(Batch(30, 0, 0, 2, 10, 0.0, tokens)))(padded)
 
@@ -201,13 +208,13 @@ def test_the_pack_stands_in_for_any_one_family_that_a_profile_lacks(missing):
     else:
         partial = dataclasses.replace(whole, **{missing: None})
     work = AttentionWork(*np.array([(0, 0, 64, 256_000, 4000), (1024, 4096, 0, 0, 0), (512, 0, 64, 128_000, 2000)]).T)
-    partial_s, whole_s = (times_s(tabulate(QWEN, each, 1, HARDWARE, CostScale()), work) for each in (partial, whole))
+    partial_s, whole_s = (times_s(tabulate(QWEN, each, 1, HARDWARE, Calibration()), work) for each in (partial, whole))
     assert (partial_s != whole_s).any()
     np.testing.assert_allclose(partial_s, whole_s, rtol=0.15)
 
 
 def test_costs_of_different_models_gpus_and_degrees_can_share_a_vmap():
-    costs = [tabulate(LLAMA, LLAMA_KERNELS, 1, HARDWARE, CostScale()), from_pack(GPT, "h200", degree=2)]
+    costs = [tabulate(LLAMA, LLAMA_KERNELS, 1, HARDWARE, Calibration()), from_pack(GPT, "h200", degree=2)]
     work = random_work(np.random.default_rng(4))
     stacked = jax.tree.map(lambda *tables: jnp.stack(tables), *costs)
     np.testing.assert_allclose(jax.vmap(times_s, (0, None))(stacked, work), [times_s(cost, work) for cost in costs])
@@ -220,12 +227,14 @@ def test_derivatives_match_differences_and_the_scales_account_for_all_the_time()
         kernels, link, scale = inputs
         return times_s(tabulate(QWEN, kernels, 2, dataclasses.replace(HARDWARE, link=link), scale), work).sum()
 
-    inputs = (QWEN_KERNELS, HARDWARE.link, CostScale())
+    inputs = (QWEN_KERNELS, HARDWARE.link, Calibration(step_s=1e-3, sequence_s=1e-5))
     gradient = jax.jit(jax.grad(total_s))(inputs)
-    assert sum(jax.tree.leaves(gradient[2])) == pytest.approx(float(total_s(inputs)), rel=1e-9)
+    assert sum(jax.tree.leaves(jax.tree.map(jnp.multiply, gradient[2], inputs[2]))) == pytest.approx(
+        float(total_s(inputs)), rel=1e-9
+    )
 
     leaves, structure = jax.tree.flatten(inputs)
-    for index, derivative in enumerate(jax.tree.leaves(gradient)):
+    for index, derivative in enumerate(jax.tree.leaves(gradient)[:-2]):  # The front end is no part of a step.
         low_s, high_s = (
             total_s(structure.unflatten([*leaves[:index], leaves[index] * factor, *leaves[index + 1 :]]))
             for factor in (1 - 1e-5, 1 + 1e-5)

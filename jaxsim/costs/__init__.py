@@ -1,6 +1,7 @@
 """Kernel costs that are non-negative and monotone for any parameters, and the files that hold them."""
 
 from jaxsim.costs.attention import AttentionCost, AttentionWork, DecodeAttention, MixedAttention
+from jaxsim.costs.calibration import Calibration
 from jaxsim.costs.costs import Costs, HeldOutError, Provenance
 from jaxsim.costs.curve import Curve
 from jaxsim.costs.derived import DerivedTerms, builtin_terms
@@ -14,6 +15,7 @@ from jaxsim.costs.storage import load_costs, save_costs
 __all__ = [
     "AttentionCost",
     "AttentionWork",
+    "Calibration",
     "Costs",
     "Curve",
     "DecodeAttention",

@@ -1,11 +1,12 @@
 """Everything in one cost file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 
+from jaxsim.costs.calibration import Calibration
 from jaxsim.costs.kernels import KernelCosts
 from jaxsim.errors import InputError
 from jaxsim.specs import Gpu, ModelShape
@@ -43,6 +44,7 @@ class Costs:
       scaled to its spec sheet; a `gpu` without a sheet needs every family measured.
     - A pack that was refitted, whole or in one operator such as the all-reduce, goes in `pack`. Such a file serves
       every model and size, and with nothing else in it has `model=None` and empty dictionaries.
+    - `calibration` applies to every step that the file prices.
     """
 
     model: ModelShape | None
@@ -51,6 +53,7 @@ class Costs:
     held_out: dict[int, dict[str, HeldOutError]]
     by_degree: dict[int, KernelCosts]
     pack: "GpuPack | None" = None
+    calibration: Calibration = field(default_factory=Calibration)
 
     def covers(self, model: ModelShape, tensor_parallel_size: int) -> bool:
         """Whether kernels were measured for `model`, which may differ from the profiled one in depth and length."""

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxsim.costs.attention import AttentionCost, AttentionWork, DecodeAttention, MixedAttention
+from jaxsim.costs.calibration import Calibration
 from jaxsim.costs.costs import Costs, HeldOutError, Provenance
 from jaxsim.costs.curve import Curve
 from jaxsim.costs.kernels import KernelCosts, MeasuredRange
@@ -25,7 +26,7 @@ VERSION = 1  # Raise it whenever a stored weight changes its meaning.
 _KINDS = {
     kind.__name__: kind
     for kind in (
-        *(Costs, ModelShape, Gpu, Provenance, HeldOutError, KernelCosts, MeasuredRange),
+        *(Costs, ModelShape, Gpu, Provenance, HeldOutError, KernelCosts, MeasuredRange, Calibration),
         *(Curve, AttentionCost, RampPrefill, ReferencePrefill, DecodeAttention, MixedAttention, MoeCost),
     )
 }
@@ -69,6 +70,8 @@ def _check(costs: Costs) -> None:
     """Evaluate every module once, so that a wrong number of weights fails here and not in a simulation."""
     if not isinstance(costs.gpu, Gpu) or isinstance(costs.model, ModelShape) != bool(costs.by_degree):
         raise ValueError("no GPU, or only one of a model and its kernels")
+    if not all(np.ndim(term) == 0 and 0 <= term < np.inf for term in vars(costs.calibration).values()):
+        raise ValueError("a term of the calibration is not a finite number of at least 0")
     one = np.ones(1)
     for kernels in costs.by_degree.values():
         times_s = [curve(one) for curve in (kernels.layer, kernels.embedding, kernels.head) if curve is not None]

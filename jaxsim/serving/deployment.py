@@ -10,7 +10,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxsim.costs import Costs, DerivedTerms, KernelCosts, builtin_costs, load_costs
+from jaxsim.costs import Calibration, Costs, DerivedTerms, KernelCosts, builtin_costs, load_costs
 from jaxsim.errors import InputError
 from jaxsim.serving.result import Result
 from jaxsim.serving.scheduler import MAX_LIMIT, Scheduler
@@ -25,7 +25,6 @@ from jaxsim.specs import (
     parse_duration,
 )
 from jaxsim.step import (
-    CostScale,
     Hardware,
     Shard,
     StepCost,
@@ -46,7 +45,7 @@ class Deployment(eqx.Module):
     model: ModelShape = eqx.field(static=True)
     tensor_parallel_size: int = eqx.field(static=True)
     kernels: KernelCosts
-    scale: CostScale
+    calibration: Calibration
     hardware: Hardware
     scheduler: Scheduler
 
@@ -67,12 +66,12 @@ class Deployment(eqx.Module):
         return flops_per_s | {"memory_bandwidth": self.hardware.memory_bandwidth_bytes_per_s}
 
     def replace(self, **changes: Any) -> "Deployment":
-        """Set `kernels`, fields of `CostScale` or `Scheduler`, `hb_bandwidth` (bytes/s), `hb_latency` (s) or `speeds`.
+        """Set `kernels`, fields of `Calibration` or `Scheduler`, `hb_bandwidth`, `hb_latency` or `speeds`.
 
         Nothing else follows: in particular, the KV cache keeps its size when the limits change.
         """
         parts = {}
-        for part in ("scale", "link", "scheduler"):
+        for part in ("calibration", "link", "scheduler"):
             fields = (
                 _LINK_FIELDS if part == "link" else {f.name: f.name for f in dataclasses.fields(getattr(self, part))}
             )
@@ -93,12 +92,12 @@ class Deployment(eqx.Module):
         return dataclasses.replace(self, kernels=kernels, hardware=hardware, **parts)
 
     def step_cost(self) -> StepCost:
-        for field in dataclasses.fields(self.scale):
-            _check_amount(f"The scale of {field.name}", getattr(self.scale, field.name), may_be_zero=True)
+        for field in dataclasses.fields(self.calibration):
+            _check_amount(f"The calibration's {field.name}", getattr(self.calibration, field.name), may_be_zero=True)
         for name, rate in (self.speeds | {"hb_bandwidth": self.link.bandwidth_bytes_per_s}).items():
             _check_amount(name, rate, may_be_zero=False)
         _check_amount("hb_latency", self.link.latency_s, may_be_zero=True)
-        return step_cost(self.shard, self.scale)
+        return step_cost(self.shard, self.calibration)
 
     def breakdown(
         self, decodes: int = 0, context: int = 0, prefill_tokens: int = 0, cached: int = 0
@@ -112,7 +111,7 @@ class Deployment(eqx.Module):
             _check_amount(name, size, may_be_zero=True)
         batch = uniform_batch(self.step_cost(), self.model.sliding_window, **sizes)
         padded = batch._replace(padded_tokens=self.scheduler.padded_tokens(batch.padded_tokens))
-        return step_breakdown(self.shard, self.scale, padded)
+        return step_breakdown(self.shard, self.calibration, padded)
 
     def notes(self, result: Result | None = None) -> list[str]:
         """What in the costs was borrowed, scaled or extrapolated, up to the sizes that `result` reached."""
@@ -191,7 +190,7 @@ def deploy(
         "hb_bandwidth": parse_bandwidth(hb_bandwidth) if isinstance(hb_bandwidth, str) else hb_bandwidth,
         "hb_latency": parse_duration(hb_latency) if isinstance(hb_latency, str) else hb_latency,
     }
-    deployment = Deployment(model, tensor_parallel_size, shard.kernels, CostScale(), shard.hardware, scheduler)
+    deployment = Deployment(model, tensor_parallel_size, shard.kernels, costs.calibration, shard.hardware, scheduler)
     return deployment.replace(**{name: value for name, value in link.items() if value is not None})
 
 

@@ -26,7 +26,9 @@ def scaled(deployment: Deployment, workload: Workload, factors: dict[str, Array]
     """Both, with each named input multiplied by its factor. `flops` stands for the FLOP/s at every precision."""
     link = deployment.link
     now = {"hb_bandwidth": link.bandwidth_bytes_per_s, "hb_latency": link.latency_s} | deployment.speeds
-    now |= {field.name: getattr(deployment.scale, field.name) for field in dataclasses.fields(deployment.scale)}
+    now |= {
+        field.name: getattr(deployment.calibration, field.name) for field in dataclasses.fields(deployment.calibration)
+    }
     changes = {name: now[name] * factor for name, factor in factors.items() if name not in ("rate", "flops")}
     if "flops" in factors:
         changes |= {name: rate * factors["flops"] for name, rate in deployment.speeds.items() if name.endswith("flops")}

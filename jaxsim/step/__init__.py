@@ -5,12 +5,10 @@ from jaxsim.step.build import step_breakdown, step_cost
 from jaxsim.step.cost import StepCost, uniform_batch
 from jaxsim.step.hardware import Hardware, hardware_of
 from jaxsim.step.notes import cost_notes
-from jaxsim.step.scale import CostScale
 from jaxsim.step.shard import Shard
 
 __all__ = [
     "Batch",
-    "CostScale",
     "Hardware",
     "Shard",
     "StepCost",

@@ -36,7 +36,7 @@ class _PackDecodes(NamedTuple):
 
 
 class Attention:
-    """Seconds for all layers, before any `CostScale`."""
+    """Seconds for all layers, before any `Calibration`."""
 
     def __init__(self, shard: Shard) -> None:
         model, measured, pack = shard.model, shard.kernels.attention, shard.hardware.pack

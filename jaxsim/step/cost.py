@@ -22,11 +22,13 @@ class StepCost(eqx.Module):
     """Seconds for the whole model. Its shapes are the same for every model, GPU and tensor-parallel size."""
 
     by_tokens: Float[Array, "token_cells 2"]  # Dense layers, MoE and all-reduces.
-    by_sequences: Float[Array, "sequence_cells 2"]  # The head and the gather of its logits.
+    by_sequences: Float[Array, "sequence_cells 2"]  # The head, the gather of its logits, and the host's time.
     by_decodes: Float[Array, "doublings entries"]  # The coefficients of sliding, decode and mixed attention.
     by_prefill_tokens: Float[Array, "doublings 4"]  # Mixed attention's `chunk_coefficients`.
     by_chunk: Float[Array, "chunk_cells 4"]  # Bilinear in tokens and cached tokens.
     prefill_launch_s: Float[Array, ""]
+    front_end_s: Float[Array, ""]  # These two are the `Calibration`'s, for the engine to read.
+    front_end_token_s: Float[Array, ""]
 
     def chunk_s(self, tokens: Int[ArrayLike, ""], cached: Int[ArrayLike, ""]) -> Float[Array, ""]:
         """The attention work of one prefill chunk, less the launch that the step's chunks share."""

@@ -1,11 +1,10 @@
 """The operators of a step other than attention, each for the whole model."""
 
-from jaxsim.costs import expected_active_experts
+from jaxsim.costs import Calibration, expected_active_experts
 from jaxsim.costs.derived import streaming_s
 from jaxsim.costs.monotone import Seconds, Sizes
 from jaxsim.specs import BYTES_PER_ELEMENT
 from jaxsim.step.hardware import Hardware
-from jaxsim.step.scale import CostScale
 from jaxsim.step.shard import Shard
 
 ALL_REDUCE, ALL_GATHER = "graph_all_reduce", "all_gather"
@@ -13,7 +12,7 @@ ALL_REDUCE, ALL_GATHER = "graph_all_reduce", "all_gather"
 _SAMPLER_BYTES_PER_LOGIT = 2 + 4 + 4  # It reads the logits, writes them in 32 bits, and reads those.
 
 
-def by_tokens_s(shard: Shard, scale: CostScale, tokens: Sizes) -> dict[str, Seconds]:
+def by_tokens_s(shard: Shard, calibration: Calibration, tokens: Sizes) -> dict[str, Seconds]:
     """Those whose time follows the step's tokens."""
     model, kernels, pack = shard.model, shard.kernels, shard.hardware.pack
     dense_s = {name: count * pack.gemm_s(shape, tokens) for name, (count, shape) in shard.gemms.items()}
@@ -23,33 +22,34 @@ def by_tokens_s(shard: Shard, scale: CostScale, tokens: Sizes) -> dict[str, Seco
         dense_s["dense_layers"] = model.layers * kernels.layer(tokens)
     if kernels.embedding is not None:
         dense_s["embedding"] = kernels.embedding(tokens)
-    times_s = {name: (scale.moe if name == "router" else scale.dense) * time_s for name, time_s in dense_s.items()}
+    times_s = {
+        name: (calibration.moe if name == "router" else calibration.dense) * time_s for name, time_s in dense_s.items()
+    }
     if model.experts:
         if kernels.moe is None:
             moe_s = pack.moe_s(shard.moe_shape, tokens)
         else:
             moe_s = kernels.moe(tokens * model.experts_per_token, expected_active_experts(model, tokens))
-        times_s["experts"] = scale.moe * model.moe_layers * moe_s
+        times_s["experts"] = calibration.moe * model.moe_layers * moe_s
     if shard.tensor_parallel_size > 1:
         all_reduces = 2 * model.layers + 1  # After attention, after the MLP, and after the split embedding table.
-        times_s["all_reduce"] = (
-            scale.collective * all_reduces * _collective_s(shard, ALL_REDUCE, tokens * model.hidden_size)
-        )
+        times_s["all_reduce"] = all_reduces * _collective_s(shard, calibration, ALL_REDUCE, tokens * model.hidden_size)
     return times_s
 
 
-def by_sequences_s(shard: Shard, scale: CostScale, sequences: Sizes) -> dict[str, Seconds]:
+def by_sequences_s(shard: Shard, calibration: Calibration, sequences: Sizes) -> dict[str, Seconds]:
     """Those that run on one token of each sequence."""
     logits = sequences * shard.model.vocab_size
     if shard.kernels.head is None:
         times_s = {
-            "lm_head": scale.head * shard.hardware.pack.gemm_s(shard.head_shape, sequences),
-            "sampler": scale.head * sampler_s(shard.hardware, logits),
+            "lm_head": calibration.head * shard.hardware.pack.gemm_s(shard.head_shape, sequences),
+            "sampler": calibration.head * sampler_s(shard.hardware, logits),
         }
     else:
-        times_s = {"lm_head_and_sampler": scale.head * shard.kernels.head(sequences)}
+        times_s = {"lm_head_and_sampler": calibration.head * shard.kernels.head(sequences)}
     if shard.tensor_parallel_size > 1:
-        times_s["all_gather"] = scale.collective * _collective_s(shard, ALL_GATHER, logits)
+        times_s["all_gather"] = _collective_s(shard, calibration, ALL_GATHER, logits)
+    times_s["host"] = calibration.step_s + calibration.sequence_s * sequences
     return times_s
 
 
@@ -66,5 +66,9 @@ def _moving_s(hardware: Hardware, moved_bytes: Sizes) -> Seconds:
     return streaming_s(hardware.terms, moved_bytes, hardware.gpu.l2_cache_bytes, hardware.memory_bandwidth_bytes_per_s)
 
 
-def _collective_s(shard: Shard, kind: str, elements: Sizes) -> Seconds:
-    return shard.hardware.pack.collective_s(kind, elements * BYTES_PER_ELEMENT, shard.tensor_parallel_size)
+def _collective_s(shard: Shard, calibration: Calibration, kind: str, elements: Sizes) -> Seconds:
+    latency_s, time_s = (
+        shard.hardware.pack.collective_s(kind, size * BYTES_PER_ELEMENT, shard.tensor_parallel_size)
+        for size in (0, elements)
+    )
+    return calibration.collective_latency * latency_s + calibration.collective_bandwidth * (time_s - latency_s)
