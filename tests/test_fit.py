@@ -178,7 +178,6 @@ def test_the_command_writes_costs_and_keeps_progress_off_standard_output(tmp_pat
     costs = load_costs(tmp_path / "costs.json")
     assert json.loads(result.stdout)["held_out"]["1"]["prefill"]["rows"] == costs.held_out[1]["prefill"].rows == 42
     assert json.loads(result.stdout)["gate"]["verdict"] == "pass"
-    assert "Reading" in result.stderr
     assert str(tmp_path) not in (tmp_path / "costs.json").read_text()
     text = CliRunner().invoke(app, arguments).stdout
     assert "Prefill attention" in text

@@ -1,39 +1,52 @@
 """The `jaxsim` command: thin wrappers over the Python API."""
 
 import gc
+import importlib
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
-import jax
 import typer
+from typer.core import TyperGroup
 
-from jaxsim.cli.fit import fit
-from jaxsim.cli.network import network
-from jaxsim.cli.simulate import simulate
-from jaxsim.cli.step import step
-from jaxsim.cli.train import train
+from jaxsim.cli import status
 from jaxsim.errors import InputError
+from jaxsim.jax_settings import configure_jax
+
+# A command is the function NAME in jaxsim/cli/NAME.py, which is imported only to run it.
+COMMANDS = {
+    "simulate": "Predict a deployment's latencies and throughput under a load.",
+    "step": "Break one engine step's time down by operator.",
+    "train": "Time a training iteration, and search its layouts.",
+    "network": "Compare the cost and power of rail-only and Clos networks.",
+    "fit": "Fit a cost file to kernel profiles.",
+}
+
+
+class _LazyCommands(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        name, _, arguments = super().resolve_command(ctx, args)
+        function = getattr(importlib.import_module(f"jaxsim.cli.{name}"), str(name))
+        command = typer.Typer(add_completion=False)
+        command.command(name)(status.shown()(function))
+        return name, typer.main.get_command(command), arguments
+
 
 app = typer.Typer(
+    cls=_LazyCommands,
     help="A differentiable simulator of LLM clusters.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(simulate)
-app.command()(step)
-app.command()(fit)
-app.command()(train)
-app.command()(network)
+for _name, _summary in COMMANDS.items():
+    app.command(_name, help=_summary)(lambda: None)
 
 
 def main() -> None:
-    _cache_compilations()
-    # A command is short, and spends most of its time tracing: spare it the collector and the recording of stacks.
-    gc.freeze()
-    gc.set_threshold(100_000)
-    jax.config.update("jax_traceback_in_locations_limit", 0)
+    gc.set_threshold(100_000)  # A command is short, and spends most of its time importing and tracing.
+    configure_jax(_for_a_short_process)
     try:
         app()
     except InputError as error:
@@ -41,9 +54,11 @@ def main() -> None:
         sys.exit(2)
 
 
-def _cache_compilations() -> None:
-    """Compiling takes longer than simulating, so keep the results, unless the user has set JAX's cache up already."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+def _for_a_short_process(config: Any) -> None:
+    """Compiling takes longer than simulating, so keep the results, in the user's own cache if there is one."""
+    if config.values["jax_compilation_cache_dir"] is None:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxsim"
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        config.update("jax_compilation_cache_dir", str(folder))
+    config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    config.update("jax_traceback_in_locations_limit", 0)
+    gc.freeze()

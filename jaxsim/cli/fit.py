@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from jaxsim.cli import status
 from jaxsim.files import check_outputs
 
 
@@ -47,17 +48,14 @@ def fit(
     from jaxsim.fit import fit_costs, profile_gate, read_profile
     from jaxsim.report.fit import fit_summary, print_fit
 
-    def progress(stage: str) -> None:
-        typer.echo(f"{stage}...", err=True)
-
     inside = [file for path in profiles for file in path.rglob("*") if file.suffix != ".json"]
     check_outputs([output], [*profiles, *inside, *(Path(name) for name in (model, gpu) if name)])
-    progress("Reading")
+    status.update("Reading")
     profile = read_profile(profiles, model, gpu, use_skew=skew)
     if profile.by_degree:
-        progress("Leaving out contexts, for the profile gate")
+        status.update("Leaving out contexts, for the profile gate")
     gate = profile_gate(profile, prefill_form.value)
-    costs = fit_costs(profile, gate, keep_launch=keep_launch, progress=progress)
+    costs = fit_costs(profile, gate, keep_launch=keep_launch, progress=status.update)
     save_costs(costs, output)
     if as_json:
         typer.echo(json.dumps({"output": str(output), **fit_summary(costs, gate)}, allow_nan=False))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import jaxsim
-from jaxsim.cli import options
+from jaxsim.cli import options, status
 from jaxsim.cli.options import engine, output
 from jaxsim.errors import InputError
 from jaxsim.files import check_outputs, write_whole
@@ -109,7 +109,7 @@ def simulate(
 
     result = jaxsim.simulate(deployment, workload, slo)
     if sensitivity:
-        typer.echo("Differentiating...", err=True)
+        status.update("Differentiating")
     summary = serving_summary(
         deployment, result, jaxsim.elasticities(deployment, workload, slo) if sensitivity else None
     )

@@ -1,0 +1,71 @@
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+import jaxsim
+from jaxsim.cli import COMMANDS, app
+
+
+def run(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize(
+    "imports", ["import jax, jaxsim", "import jaxsim, importlib.util; importlib.util.find_spec('jax'); import jax"]
+)
+def test_importing_turns_on_64_bits_in_either_order_and_in_this_process_only(imports):
+    code = (
+        f"import os; before = set(os.environ); {imports}; print(jax.numpy.result_type(1.0), *set(os.environ) - before)"
+    )
+    dtype, *new_variables = run(code).split()
+    assert dtype == "float64"
+    assert not [name for name in new_variables if name.startswith("JAX")]
+
+
+def test_help_lists_every_command_without_importing_a_slow_library():
+    printed = run(
+        "import sys; from jaxsim.cli import app; app(['--help'], standalone_mode=False);"
+        "print({'jax', 'numpy', 'pandas', 'matplotlib'} & set(sys.modules))"
+    )
+    assert all(name in printed for name in COMMANDS)
+    assert printed.endswith("set()\n")
+
+
+def test_a_mistyped_command_gets_the_nearest_name():
+    assert "'simulate'" in CliRunner().invoke(app, ["simulte"]).stderr
+
+
+def test_every_public_name_loads():
+    assert all(getattr(jaxsim, name) is not None for name in jaxsim.__all__)
+
+
+STAGES = """
+from jaxsim.cli import status
+with status.shown():
+    status.update("Reading [a].csv")
+    status.update("Sweeping", 0, 4)
+    status.update("Sweeping", 3, 4)
+    print('{"a": 1}')
+"""
+
+
+def test_status_goes_to_a_terminal_and_is_gone_before_the_result():
+    screen, terminal = pty.openpty()
+    environment = os.environ | {"TERM": "xterm"}
+    subprocess.run([sys.executable, "-c", STAGES], stdout=terminal, stderr=terminal, env=environment, check=True)
+    shown = os.read(screen, 100_000).decode()
+    os.close(terminal)
+    os.close(screen)
+    assert re.search(r"Reading \[a\]\.csv.*Sweeping.*75%", shown, re.DOTALL)
+    assert shown.endswith('\x1b[2K{"a": 1}\r\n')  # The line is erased.
+
+
+def test_status_is_silent_in_a_pipe():
+    piped = subprocess.run([sys.executable, "-c", STAGES], capture_output=True, text=True, check=True)
+    assert (json.loads(piped.stdout), piped.stderr) == ({"a": 1}, "")
