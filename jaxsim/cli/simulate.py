@@ -9,9 +9,9 @@ import typer
 import jaxsim
 from jaxsim.cli import options, status
 from jaxsim.cli.options import engine, output
-from jaxsim.errors import InputError
 from jaxsim.files import check_outputs, write_whole
 from jaxsim.report.serving import print_serving, serving_summary
+from jaxsim.serving.load import slo_of, workload_of
 
 
 def _load(text: str, *names: str) -> Any:
@@ -87,14 +87,16 @@ def simulate(
         hb_bandwidth=hb_bandwidth,
         hb_latency=hb_latency,
     )
-    slo = _slo(goodput)
+    slo = slo_of(goodput)
     check_outputs(
         [requests_out, timeline_out], inputs=[trace, costs, Path(gpu) if gpu and gpu.endswith(".toml") else None]
     )
-    workload = _workload(
+    workload = workload_of(
         trace,
         trace_block_size,
         num_prompts,
+        rate_scale,
+        max_concurrency,
         input_len=input_len,
         output_len=output_len,
         request_rate=request_rate,
@@ -103,9 +105,7 @@ def simulate(
         prefix_len=prefix_len,
         num_prefixes=num_prefixes,
         seed=seed,
-    ).at_rate(rate_scale)
-    if max_concurrency is not None:
-        workload = workload.closed_loop(max_concurrency)
+    )
 
     result = jaxsim.simulate(deployment, workload, slo)
     if sensitivity:
@@ -120,33 +120,3 @@ def simulate(
         typer.echo(json.dumps(summary, allow_nan=False))
     else:
         print_serving(summary)
-
-
-def _workload(trace: Path | None, block_size: int | None, num_prompts: int | None, **shape: Any) -> jaxsim.Workload:
-    given = {name: value for name, value in shape.items() if value is not None}
-    if trace is not None:
-        if given:
-            flags = ", ".join("--" + name.replace("_", "-") for name in given)
-            raise InputError(f"{flags} cannot go with --trace. To change a trace's pace, use --rate-scale.")
-        workload = jaxsim.read_trace(trace, block_size)
-        if num_prompts is not None and num_prompts > len(workload):
-            raise InputError(f"--num-prompts is {num_prompts:,}, but {trace} has only {len(workload):,} requests.")
-        return workload if num_prompts is None else workload.head(num_prompts)
-    if num_prompts is None or not {"input_len", "output_len"} <= given.keys():
-        raise InputError("Give a load: --trace FILE, or --input-len, --output-len and --num-prompts.")
-    if block_size is not None:
-        raise InputError("--trace-block-size needs --trace. The engine's own is --block-size.")
-    return jaxsim.generate(num_prompts, **given)
-
-
-def _slo(goodput: list[str] | None) -> jaxsim.Slo | None:
-    limits_s = {}
-    for limit in " ".join(goodput or []).replace(",", " ").split():
-        name, _, milliseconds = limit.lower().partition(":")
-        if name not in ("ttft", "tpot", "e2el") or f"{name}_s" in limits_s:
-            raise InputError(f"--goodput {limit}: give each of ttft, tpot and e2el at most once, as in ttft:500.")
-        try:
-            limits_s[f"{name}_s"] = float(milliseconds) / 1e3
-        except ValueError:
-            raise InputError(f"--goodput {limit}: give a number of milliseconds, as in {name}:500.") from None
-    return jaxsim.Slo(**limits_s) if limits_s else None
