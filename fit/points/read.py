@@ -1,0 +1,56 @@
+"""Reading a table of benchmarks."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+
+from jaxsim.costs import Provenance
+from jaxsim.errors import InputError
+from jaxsim.fit.table import Table, read_csv
+
+METRICS = ("mean_ttft_ms", "mean_tpot_ms")
+LOAD = ("input_len", "output_len", "max_concurrency")
+DEGREES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+DEPLOYMENT = ("model", "gpu", "quantization", *DEGREES, "enable_expert_parallel")
+# What a table may record, and what is otherwise assumed.
+TEXT_SETTINGS = ("engine_version", "kv_cache_dtype")
+WHOLE_SETTINGS = ("max_num_seqs", "max_num_batched_tokens", "num_prompts")
+
+_TRUTH = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
+
+
+def is_points_table(columns: Iterable[str]) -> bool:
+    return "max_concurrency" in columns
+
+
+def read_points(path: str | Path) -> pd.DataFrame:
+    """Indexed by line number, with every column that `set_up_points` reads. An empty setting is "" or 0."""
+    path = Path(path)
+    table = Table(path, read_csv(path, dtype=str), Provenance([], {}, {}, []))
+    table.require_columns(["model", "gpu", *LOAD])
+    metrics = [name for name in METRICS if name in table.rows]
+    if not metrics:
+        raise InputError(f"{path} has no measured column. Give it {' or '.join(METRICS)}.")
+    texts = ["id", "model", "gpu", "quantization", "enable_expert_parallel", *TEXT_SETTINGS]
+    rows = table.rows.assign(**{name: None for name in [*texts, *DEGREES, *WHOLE_SETTINGS] if name not in table.rows})
+    table.rows = rows.assign(**{name: rows[name].astype("string").fillna("").str.strip() for name in texts}).fillna(
+        dict.fromkeys(DEGREES, "1") | dict.fromkeys(WHOLE_SETTINGS, "0")
+    )
+    table.parse(sizes=[*LOAD, *DEGREES, *WHOLE_SETTINGS], numbers=metrics)
+    rows = table.rows
+    for name in ("model", "gpu"):
+        table.require(name, rows[name] != "", "a name or a path")
+    for name in (*LOAD, *DEGREES):
+        table.require(name, rows[name] >= 1, "a whole number of at least 1")
+    for name in metrics:
+        table.require(name, rows[name].isna() | rows[name].between(0, math.inf, "neither"), "a positive time, or empty")
+    expert_parallel = rows.enable_expert_parallel.replace("", "0").str.lower().map(_TRUTH)
+    table.require("enable_expert_parallel", expert_parallel.notna(), "1 or 0")
+    rows = rows.assign(
+        id=rows.id.where(rows.id != "", "line " + rows.index.astype(str)),
+        enable_expert_parallel=expert_parallel.astype(bool),
+        **{name: rows[name].str.lower() for name in ("quantization", "kv_cache_dtype")},
+    )
+    return rows[["id", *DEPLOYMENT, *TEXT_SETTINGS, *WHOLE_SETTINGS, *LOAD, *metrics]]
