@@ -1,24 +1,165 @@
-"""Files that jaxsim writes and reads back. A failure never leaves half of one."""
+"""Opening the files that jaxsim reads, and writing files so that a failure never leaves half of one."""
 
+import bz2
+import gzip
 import json
+import lzma
 import os
+import re
+import tomllib
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from jaxsim.errors import InputError
+
+MAX_DOCUMENT_BYTES = 2**30  # Of a file that is read whole, once unpacked.
+
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s,]|(?:#|//|```).*)*")
+
+
+@contextmanager
+def opened(path: str | Path, what: str) -> Iterator[IO[bytes]]:
+    """The bytes of a file that should be `what`, such as "a trace", unpacked if its name ends as a packed one's."""
+    try:
+        with _UNPACKERS.get(Path(path).suffix.lower(), open)(path, "rb") as stream:
+            yield stream
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        if reason := getattr(error, "strerror", None):
+            raise InputError(f"Cannot read {path}: {reason}. Give the path of {what}.") from error
+        raise InputError(f"Cannot unpack {path}: it is cut short, damaged or misnamed ({error}).") from error
+
+
+def _only_member(path: str | Path, mode: str) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
+        if len(names) != 1 or archive.getinfo(names[0]).flag_bits & 1:
+            raise InputError(f"{path} must hold one file, with no password. Unpack it, and give the file.")
+        return archive.open(names[0])
+
+
+def _by_arrow(path: str | Path, mode: str) -> IO[bytes]:
+    import pyarrow as pa
+
+    return pa.input_stream(Path(path).open("rb"), {".zst": "zstd", ".lz4": "lz4"}[Path(path).suffix.lower()])
+
+
+_UNPACKERS: dict[str, Any] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zip": _only_member,
+    ".zst": _by_arrow,
+    ".lz4": _by_arrow,
+}
+
+
+def check_is_text(opening: str, path: str | Path) -> None:
+    if "\0" in opening:
+        raise InputError(
+            f"{path} is not UTF-8 text. Save it as UTF-8, a workbook as CSV; "
+            f"the name of a compressed file must end in one of {', '.join(_UNPACKERS)}."
+        )
+
+
+def read_text(path: str | Path, what: str) -> str:
+    with opened(path, what) as stream:
+        data = stream.read(MAX_DOCUMENT_BYTES + 1)
+    if len(data) > MAX_DOCUMENT_BYTES:
+        raise InputError(f"{path} holds over {MAX_DOCUMENT_BYTES:,} bytes, the limit for {what}. Give a smaller one.")
+    text = data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    check_is_text(text[:1000], path)
+    if not text or text.isspace():
+        raise InputError(f"{path} is empty. Give {what}.")
+    return text
+
+
+def read_json(path: str | Path, what: str) -> Any:
+    text = read_text(path, what)
+    with _as_json(path, what):
+        return json.loads(text)
+
+
+def read_json_objects(path: str | Path, what: str) -> list[tuple[int, dict[str, Any]]]:
+    """Objects that follow one another or stand in an array, on one line each or many, with the line of each."""
+    text, decoder = read_text(path, what), json.JSONDecoder()
+    objects, line, start, end = [], 1, 0, 0
+    while (ahead := _BETWEEN_OBJECTS.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line, start = line + text.count("\n", start, ahead), ahead
+        with _as_json(path, what):
+            value, end = decoder.raw_decode(text, start)
+        for each in value if isinstance(value, list) else [value]:
+            if not isinstance(each, dict):
+                raise InputError(f"{path}, line {line}: {json.dumps(each):.40} is not a JSON object. Give {what}.")
+            objects.append((line, each))
+    if not objects:
+        raise InputError(f"{path} holds no JSON object. Give {what}.")
+    return objects
+
+
+@contextmanager
+def _as_json(path: str | Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except json.JSONDecodeError as error:
+        rest = error.doc[error.pos :]
+        if error.msg.startswith("Unterminated") or (error.pos and not re.search(r'[{}\[\],"`]', rest)):
+            raise InputError(f"{path} is cut short: its JSON ends on line {error.lineno}. Give all of it.") from error
+        raise InputError(
+            f"{path} is not {what}: line {error.lineno} is not JSON at {rest[:20]!r} ({error.msg}). "
+            "JSON has straight double quotes, no comments and no comma after a last item."
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not {what}: {error}.") from error
+
+
+def read_toml(path: str | Path, what: str) -> dict[str, Any]:
+    text = read_text(path, what)
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f'{path} is not TOML: {error}. Write lines such as name = "text" or name = 1.5, with straight quotes.'
+        ) from error
+
+
+def check_format(document: Any, source: str | Path, what: str, format_name: str, version: int) -> None:
+    if not isinstance(document, dict) or document.get("format") != format_name:
+        raise InputError(f"{source} is not {what}. Give one that jaxsim wrote.")
+    if document.get("version") != version:
+        raise InputError(
+            f"{source} has format version {document.get('version')}, and this jaxsim reads version {version}. "
+            "Upgrade jaxsim, or make the file again."
+        )
+
+
+@contextmanager
+def replacing(path: str | Path) -> Iterator[IO[bytes]]:
+    """A stream that takes the place of `path` in one step, if the block ends well."""
+    try:
+        if Path(path).exists() and not Path(path).is_file():  # A device or a pipe must stay one.
+            with Path(path).open("wb") as stream:
+                yield stream
+            return
+        target = Path(path).resolve()
+        draft = target.with_name(f".{target.name[:100]}.{os.getpid()}.part")
+        try:
+            with draft.open("wb") as stream:
+                yield stream
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another path.") from error
 
 
 def write_whole(path: str | Path, text: str) -> None:
     """Replace `path` with `text` in one step."""
-    path = Path(path)
-    draft = path.parent / f".{path.name}.{os.getpid()}.part"
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as stream:
+        stream.write(text.encode())
 
 
 def check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
@@ -32,21 +173,4 @@ def check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None
         taken.add(path.resolve())
 
 
-def read_document(path: str | Path, what: str) -> Any:
-    """The JSON in a file that should be `what`, such as "a cost file"."""
-    try:
-        return json.loads(Path(path).read_text(encoding="utf-8"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Give {what} from `jaxsim fit`.") from error
-    except ValueError as error:
-        raise InputError(f"{path} is not {what}: {error}. Make one with `jaxsim fit`.") from error
-
-
-def check_format(document: Any, source: str | Path, what: str, format_name: str, version: int) -> None:
-    if not isinstance(document, dict) or document.get("format") != format_name:
-        raise InputError(f"{source} is not {what}. Make one with `jaxsim fit`.")
-    if document.get("version") != version:
-        raise InputError(
-            f"{source} has format version {document.get('version')}, and this jaxsim reads version {version}. "
-            "Upgrade jaxsim, or fit the profile again."
-        )
+read_document = read_json

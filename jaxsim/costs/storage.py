@@ -16,7 +16,7 @@ from jaxsim.costs.moe import MoeCost
 from jaxsim.costs.pack import pack_from_json, pack_to_json
 from jaxsim.costs.prefill import RampPrefill, ReferencePrefill
 from jaxsim.errors import InputError
-from jaxsim.files import check_format, read_document, write_whole
+from jaxsim.files import check_format, read_json, write_whole
 from jaxsim.specs import Gpu, ModelShape
 
 FORMAT = "jaxsim-costs"
@@ -40,7 +40,7 @@ def save_costs(costs: Costs, path: str | Path) -> None:
 
 
 def load_costs(path: str | Path) -> Costs:
-    document = read_document(path, "a cost file")
+    document = read_json(path, "a cost file")
     check_format(document, path, "a cost file", FORMAT, VERSION)
     try:
         costs = _decode(document["costs"])

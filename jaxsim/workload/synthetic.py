@@ -32,10 +32,9 @@ def generate(
     count = whole_number("num_prompts", num_prompts, 1, MAX_REQUESTS)
     prefix_len = whole_number("prefix_len", prefix_len, 0, MAX_TOKENS)
     num_prefixes = whole_number("num_prefixes", num_prefixes, 1, MAX_REQUESTS)
-    # A stream each, so that changing one setting leaves the other draws as they were.
-    gaps, inputs, outputs, groups = np.random.default_rng(whole_number("seed", seed, 0, 2**64 - 1)).spawn(4)
+    _, inputs, outputs, groups = _streams(seed)
     workload = make_workload(
-        _arrivals_s(gaps, count, request_rate, burstiness),
+        draw_arrivals_s(count, request_rate, burstiness, seed),
         prefix_len + _lengths(inputs, count, whole_number("input_len", input_len, 1, MAX_TOKENS), range_ratio),
         _lengths(outputs, count, whole_number("output_len", output_len, 1, MAX_TOKENS), range_ratio),
         max_concurrency=max_concurrency,
@@ -44,14 +43,19 @@ def generate(
     return replace(workload, prefixes=tree_from_groups(group, prefix_len, np.asarray(workload.prompt_tokens)))
 
 
-def _arrivals_s(rng: np.random.Generator, count: int, rate: float, burstiness: float) -> Float[np.ndarray, " count"]:
+def _streams(seed: int) -> list[np.random.Generator]:
+    """For gaps, inputs, outputs and prefixes, so that changing one setting leaves the other draws as they were."""
+    return np.random.default_rng(whole_number("seed", seed, 0, 2**64 - 1)).spawn(4)
+
+
+def draw_arrivals_s(count: int, rate: float, burstiness: float = 1.0, seed: int = 0) -> Float[np.ndarray, " count"]:
     if not rate >= count / MAX_ARRIVAL_S:
         raise InputError(
             f"request_rate is {rate}; give at least {count / MAX_ARRIVAL_S:g} per second, or inf to send all at once."
         )
     if not burstiness > 0:
         raise InputError(f"burstiness is {burstiness}; give a positive number: 1 is Poisson, and less is burstier.")
-    gaps = np.ones(count) if burstiness == math.inf else rng.gamma(burstiness, 1 / burstiness, count)
+    gaps = np.ones(count) if burstiness == math.inf else _streams(seed)[0].gamma(burstiness, 1 / burstiness, count)
     elapsed = np.cumsum(np.maximum(gaps, np.finfo(float).tiny))  # Very bursty gaps can all round to 0.
     return elapsed / elapsed[-1] * (count / rate)
 

@@ -16,7 +16,7 @@ from jaxsim.costs.pack.operators import OPERATORS
 from jaxsim.costs.pack.pack import GpuPack, PackError, PackRecord
 from jaxsim.costs.pack.spec_sheet import SpecSheet
 from jaxsim.errors import InputError
-from jaxsim.files import check_format, read_document, write_whole
+from jaxsim.files import check_format, read_json, write_whole
 
 PACK_FORMAT = "jaxsim-pack"
 _VERSION = 1  # Raise it whenever a term of an operator's work or a feature of its shape changes.
@@ -42,7 +42,7 @@ def save_pack(pack: GpuPack, path: str | Path) -> None:
 
 
 def read_pack(path: str | Path) -> GpuPack:
-    return pack_from_json(read_document(path, "a GPU pack"), path)
+    return pack_from_json(read_json(path, "a GPU pack"), path)
 
 
 def _pack(spec: Any, corrections: Any, collectives: Any, record: Any) -> GpuPack:
