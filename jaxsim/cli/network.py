@@ -1,13 +1,14 @@
 """`jaxsim network`."""
 
 import dataclasses
-import json
 from typing import Annotated, Any
 
 import typer
 
 from jaxsim.cli import options
-from jaxsim.report.network import network_summary, print_network
+from jaxsim.cli.results import deliver
+from jaxsim.files import check_outputs
+from jaxsim.report.network import network_report
 from jaxsim.topology import Prices, make_fabric, make_prices
 
 _USUAL_PRICES = {field.name: field.default for field in dataclasses.fields(Prices)}
@@ -41,9 +42,11 @@ def network(
     failures: Annotated[
         bool, options.output("Add what a lost GPU, HB domain, NIC link or rail switch does.", "--failures")
     ] = False,
+    report: options.ReportFile = None,
     as_json: options.Json = False,
 ) -> None:
     """Compare rail-only, rail-optimized and plain Clos networks: switches, transceivers, dollars and watts."""
+    check_outputs([report], inputs=options.files_among(gpu))
     fabric = make_fabric(
         gpu,
         gpus,
@@ -64,8 +67,4 @@ def network(
         hb_doubling_w=hb_doubling_w,
         bandwidth_exponent=bandwidth_exponent,
     )
-    summary = network_summary(fabric, prices, failures=failures)
-    if as_json:
-        typer.echo(json.dumps(summary, allow_nan=False))
-    else:
-        print_network(summary)
+    deliver(network_report(fabric, prices, failures=failures), as_json, report)

@@ -1,1 +1,5 @@
-"""Tables for people to read."""
+"""Results for people: tables, HTML pages, matplotlib figures and Perfetto traces."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,13 +1,13 @@
-"""What `jaxsim network` prints."""
+"""What `jaxsim network` reports."""
 
 import dataclasses
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
-from rich.console import Console
 
-from jaxsim.report.serving import number_table
+from jaxsim.report import charts
+from jaxsim.report.document import Block, Heading, Headline, Plot, Report, number_table
 from jaxsim.topology import (
     FABRICS,
     FAILURES,
@@ -18,6 +18,9 @@ from jaxsim.topology import (
     collective_s,
     failure_impact,
 )
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _TENSOR_BYTES = 2.0**30  # Of the collectives that show what the fabric's kind and its failures do to time.
 _TIMED = ("all_reduce", "all_to_all")
@@ -34,6 +37,7 @@ _ROWS = {  # Key, and its unit in the table.
     "All-reduce of 1 GiB, us": ("all_reduce_s", 1e6),
     "All-to-all of 1 GiB, us": ("all_to_all_s", 1e6),
 }
+_PLOTTED = ("Switches", "Transceivers", "Cost, $", "Power, W", "All-reduce of 1 GiB, us", "All-to-all of 1 GiB, us")
 
 
 def network_summary(fabric: Fabric, prices: Prices | None = None, *, failures: bool = False) -> dict[str, Any]:
@@ -58,29 +62,51 @@ def network_summary(fabric: Fabric, prices: Prices | None = None, *, failures: b
     return summary
 
 
-def print_network(summary: dict[str, Any]) -> None:
-    console = Console(highlight=False, markup=False, soft_wrap=True)
-    console.print(
-        "{gpus:,} GPUs in HB domains of {hb_domain_size:,}, on switches of radix {radix} "
-        "oversubscribed {oversubscription:g}:1".format(**summary)
-    )
+def network_report(fabric: Fabric, prices: Prices | None = None, *, failures: bool = False) -> Report:
+    """`fabric` as rail-only, rail-optimized and plain Clos."""
+    summary = network_summary(fabric, prices, failures=failures)
     rows = {
         label: {kind: unit * summary[key][name] for kind, key in _KEYS.items()} for label, (name, unit) in _ROWS.items()
     }
-    console.print(number_table("", rows, ",.0f"))
-    console.print(
+    blocks: list[Block] = [
+        Headline(
+            {
+                **{f"Cost, {kind}": f"${summary[key]['cost_usd']:,.0f}" for kind, key in list(_KEYS.items())[:2]},
+                **{f"{name.title()} saved": f"{summary[f'{name}_saved_percent']:.1f}%" for name in ("cost", "power")},
+            }
+        ),
+        number_table("", rows, ",.0f"),
         "Against rail-optimized, rail-only saves {cost_saved_percent:.1f}% of the NIC network's cost "
-        "and {power_saved_percent:.1f}% of its power.".format(**summary)
-    )
+        "and {power_saved_percent:.1f}% of its power.".format(**summary),
+        Plot(
+            "Cost, power and time",
+            lambda: _compared({label: rows[label] for label in _PLOTTED}),
+            "Cost and power are the NIC network's. The collectives span the whole cluster.",
+        ),
+    ]
     if "failures" in summary["rail_only"]:
+        blocks.append(Heading("Failures"))
         for failure in FAILURES:
             columns = {kind: summary[key]["failures"][failure] for kind, key in _KEYS.items()}
-            rows = {
+            effects = {
                 name.replace("_", " "): {kind: round(each[name], 3) for kind, each in columns.items()}
                 for name in columns["rail-only"]
                 if any(each[name] for each in columns.values())
             }
-            console.print(number_table(f"Lost: {failure}", rows, ","))
+            blocks.append(number_table(f"Lost: {failure}", effects, ","))
+    title = (
+        "{gpus:,} GPUs in HB domains of {hb_domain_size:,}, on switches of radix {radix} "
+        "oversubscribed {oversubscription:g}:1"
+    )
+    return Report(title.format(**summary), blocks, summary)
+
+
+def _compared(rows: dict[str, dict[str, float]]) -> "Figure":
+    figure, panels = charts.panels(len(rows), columns=2, height=1.4)
+    for axes, (label, values) in zip(panels, rows.items(), strict=True):
+        charts.bars(axes, values, ",.0f", charts.COLORS)
+        axes.set_title(label)
+    return figure
 
 
 def _failure_summary(fabric: Fabric, failure: str) -> dict[str, float]:
