@@ -1,0 +1,123 @@
+"""Residuals of serving runs, and their slopes through the simulator."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from jaxsim.fit.calibration.observations import Latencies, Outputs, Statistics
+from jaxsim.fit.calibration.solver import Noise, Rows, Slopes
+from jaxsim.fit.calibration.terms import Changes, Term, changed, reach, usual_spread
+from jaxsim.serving import Deployment, Result, serve
+from jaxsim.serving.cluster import Cluster
+from jaxsim.workload import Workload
+
+_NUDGE = 1e-3  # Of a prior's spread. Cost tables are smooth, and all but linear, in each field.
+
+
+class Case(NamedTuple):
+    deployment: Deployment  # Cases that hold the very same object share the work of pricing it.
+    workload: Workload
+    observations: Statistics | Latencies
+    groups: tuple[str, ...] = ()
+
+
+def fields_of(calibration: Any) -> dict[str, float]:
+    return {field.name: float(getattr(calibration, field.name)) for field in dataclasses.fields(calibration)}
+
+
+class ServingModel:
+    """The rows of all cases, one after another. Models, GPUs and degrees share the engine's compilations."""
+
+    def __init__(self, cases: Sequence[Case], terms: Sequence[Term]) -> None:
+        self.cases = cases
+        self._fields = list(dict.fromkeys(field for each in terms for field in each.fields))
+        self._reaches = [reach(terms, self._fields, case.groups) for case in cases]
+        self._ends = np.cumsum([len(case.observations.measured) for case in cases])[:-1]
+
+    def by_case(self, rows: Rows) -> list[Rows]:
+        return np.split(rows, self._ends)
+
+    def deployments(self, changes: Changes) -> list[Deployment]:
+        """Each case's, after the changes."""
+        made: dict[tuple[int, bytes], Deployment] = {}
+        keys = []
+        for case, reached in zip(self.cases, self._reaches, strict=True):
+            by_field = reached @ changes
+            keys.append(key := (id(case.deployment), by_field.tobytes()))
+            if key not in made:
+                made[key] = _changed(case.deployment, dict(zip(self._fields, by_field, strict=True)))
+        return [made[key] for key in keys]
+
+    def residuals(self, changes: Changes) -> Rows:
+        rows = []
+        for case, _, cluster in self._priced(changes):
+            seen = case.observations
+            ratios = np.log(seen.rows_of(_outputs(serve(cluster, case.workload, log_rows=0))) / seen.measured)
+            # A prediction that is past a bound agrees with it.
+            rows.append(np.where(seen.is_bound, np.minimum(ratios, 0), ratios))
+        return np.concatenate(rows)
+
+    def slopes(self, changes: Changes) -> Slopes:
+        rows, tangents = [], {}
+        for (case, deployment, cluster), reached in zip(self._priced(changes), self._reaches, strict=True):
+            if id(cluster) not in tangents:
+                tangents[id(cluster)] = _table_slopes(deployment, cluster, self._fields)
+            seen = case.observations
+            predicted, by_field = map(seen.rows_of, _differentiate(cluster, tangents[id(cluster)], case.workload))
+            matters = ~seen.is_bound | (predicted < seen.measured)
+            rows.append((by_field * matters / predicted).T @ reached)
+        return np.concatenate(rows)
+
+    def noise(self, residuals: Rows) -> Noise:
+        parts = (case.observations.noise(rows) for case, rows in zip(self.cases, self.by_case(residuals), strict=True))
+        return Noise(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _priced(self, changes: Changes) -> Iterator[tuple[Case, Deployment, Cluster]]:
+        clusters: dict[int, Cluster] = {}
+        for case, deployment in zip(self.cases, self.deployments(changes), strict=True):
+            if id(deployment) not in clusters:
+                clusters[id(deployment)] = deployment.cluster()
+            yield case, deployment, clusters[id(deployment)]
+
+
+def _changed(deployment: Deployment, changes: dict[str, float]) -> Deployment:
+    return deployment.replace(**changed(fields_of(deployment.calibration), changes))
+
+
+def _table_slopes(deployment: Deployment, cluster: Cluster, fields: list[str]) -> Cluster:
+    """By differences, since a derivative of the pricing would be compiled anew for every model and degree."""
+    nudges = np.array([_NUDGE * usual_spread(field) for field in fields])
+    nudged = [_changed(deployment, {field: nudge}).cluster() for field, nudge in zip(fields, nudges, strict=True)]
+
+    def slopes(table: np.ndarray, *others: np.ndarray) -> np.ndarray:
+        return ((np.stack(others) - table).T / nudges).T
+
+    return jax.tree.map(slopes, *jax.device_get(eqx.filter([cluster, *nudged], eqx.is_inexact_array)))
+
+
+def _differentiate(cluster: Cluster, tangents: Cluster, workload: Workload) -> tuple[Outputs, Outputs]:
+    log_rows = 1 << int(serve(cluster, workload, log_rows=0).log_rows).bit_length()
+    tables, rest = eqx.partition(cluster, eqx.is_inexact_array)
+
+    def run(tables: Cluster) -> Result:
+        return serve(eqx.combine(tables, rest), workload, log_rows=log_rows, may_overflow=False)
+
+    def along(tangent: Cluster) -> tuple[Result, Result]:
+        result, change = jax.jvp(run, (tables,), (tangent,))
+        return result, eqx.filter(change, eqx.is_inexact_array)
+
+    result, change = jax.vmap(along, out_axes=(None, 0))(tangents)
+    return _outputs(result), _outputs(change, result.output_tokens)
+
+
+def _outputs(result: Result, output_tokens: Any = None) -> Outputs:
+    """On the host, where runs of any length cost no compilation."""
+    gaps = np.maximum(np.asarray(result.output_tokens if output_tokens is None else output_tokens) - 1, 1)
+    summary, sent_s, first_s, finish_s = jax.device_get(
+        (result.summary, result.arrival_s, result.first_token_s, result.finish_s)
+    )
+    return Outputs(summary, first_s - sent_s, (finish_s - first_s) / gaps)

@@ -1,0 +1,120 @@
+"""The most probable terms, under a Gaussian prior and a robust loss, by damped Gauss-Newton steps.
+
+Slopes follow the simulator's trend while its values are a fine sawtooth. So the slopes only propose a step, and the
+exact loss accepts or shortens it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import Float
+from scipy.optimize import lsq_linear
+
+from jaxsim.fit.calibration.terms import Changes, Term
+
+Rows = Float[np.ndarray, " rows"]
+Slopes = Float[np.ndarray, "rows terms"]
+
+_BEND = 1.5  # In units of noise: where the pseudo-Huber loss turns from a parabola to a line.
+_FRACTIONS = (1.0, 0.5, 0.25, 0.1)  # Of a proposed step, tried in turn.
+_LONGEST_STEP = 4.0  # In prior standard deviations.
+_SMALL_GAIN = 0.05  # In log probability.
+_REWEIGHTINGS = 50
+
+
+class Noise(NamedTuple):
+    scale: Rows  # The usual size of each residual.
+    weight: Rows  # What each counts for: less than 1 where neighbours repeat one another, and 0 to leave it out.
+
+
+class Model(Protocol):
+    def residuals(self, changes: Changes) -> Rows:
+        """Logarithms of predicted over measured."""
+
+    def slopes(self, changes: Changes) -> Slopes: ...
+
+    def noise(self, residuals: Rows) -> Noise: ...
+
+
+class LinearModel(NamedTuple):
+    """A model's tangent at `origin`. Fitting it takes no simulation, which suits many folds of one table."""
+
+    origin: Changes
+    at_origin: Rows
+    jacobian: Slopes
+    fixed_noise: Noise
+
+    def residuals(self, changes: Changes) -> Rows:
+        return self.at_origin + self.jacobian @ (changes - self.origin)
+
+    def slopes(self, changes: Changes) -> Slopes:
+        return self.jacobian
+
+    def noise(self, residuals: Rows) -> Noise:
+        return self.fixed_noise
+
+
+class Estimate(NamedTuple):
+    changes: Changes
+    covariance: Float[np.ndarray, "terms terms"]  # Of the posterior, by Laplace's approximation.
+    tangent: LinearModel  # Exact residuals at `changes`, with the last slopes.
+    steps: int
+
+
+def fit_terms(
+    terms: Sequence[Term], model: Model, *, most_steps: int = 12, on_step: Callable[[int], None] = lambda _: None
+) -> Estimate:
+    """Start from no change. Each step takes the slopes once, and the residuals up to four times."""
+    spread, least = np.array([each.spread for each in terms]), np.array([each.least for each in terms])
+    changes = np.zeros(len(terms))
+    residuals = model.residuals(changes)
+    for steps in range(1, most_steps + 1):
+        on_step(steps)
+        noise = model.noise(residuals)
+        tangent = LinearModel(changes, residuals, model.slopes(changes), noise)
+        step = _least_loss(tangent, spread, least) - changes
+        step /= max(1.0, np.abs(step / spread).max() / _LONGEST_STEP)
+        loss, gain = _loss(residuals, noise, changes / spread), 0.0
+        for fraction in _FRACTIONS:
+            tried = changes + fraction * step
+            tried_residuals = model.residuals(tried)
+            if (gain := loss - _loss(tried_residuals, noise, tried / spread)) > 0:
+                changes, residuals = tried, tried_residuals
+                break
+        if not gain > _SMALL_GAIN:
+            break
+    tangent = LinearModel(changes, residuals, tangent.jacobian, model.noise(residuals))
+    return Estimate(changes, _covariance(tangent, spread), tangent, steps)
+
+
+def _loss(residuals: Rows, noise: Noise, standard_changes: Changes) -> float:
+    return _BEND**2 * noise.weight @ (1 / _trust(residuals, noise) - 1) + standard_changes @ standard_changes / 2
+
+
+def _trust(residuals: Rows, noise: Noise) -> Rows:
+    """The weights under which least squares has the robust loss's gradient."""
+    return 1 / np.hypot(1, residuals / (_BEND * noise.scale))
+
+
+def _least_loss(tangent: LinearModel, spread: Changes, least: Changes) -> Changes:
+    """Iteratively reweighted least squares, within the bounds."""
+    noise, slopes, changes = tangent.fixed_noise, tangent.jacobian * spread, tangent.origin
+    unchanged = tangent.residuals(np.zeros_like(changes))
+    for _ in range(_REWEIGHTINGS):
+        weighted = slopes.T * (noise.weight * _trust(tangent.residuals(changes), noise) / noise.scale**2)
+        # The normal equations' factor is the same problem with one row for each term.
+        factor = np.linalg.cholesky(weighted @ slopes + np.eye(len(spread)))
+        target = np.linalg.solve(factor, -weighted @ unchanged)
+        before, changes = changes, spread * lsq_linear(factor.T, target, (least / spread, np.inf), method="bvls").x
+        if np.abs((changes - before) / spread).max() < 1e-4:
+            break
+    return changes
+
+
+def _covariance(tangent: LinearModel, spread: Changes) -> Float[np.ndarray, "terms terms"]:
+    """Where the fit is worse than the noise explains, the noise is taken to be that much larger."""
+    noise, slopes = tangent.fixed_noise, tangent.jacobian * spread
+    weight = noise.weight * _trust(tangent.at_origin, noise) / noise.scale**2
+    misfit = max(1.0, weight @ tangent.at_origin**2 / noise.weight.sum())
+    return np.linalg.inv((slopes.T * weight) @ slopes / misfit + np.eye(len(spread))) * np.outer(spread, spread)

@@ -1,0 +1,58 @@
+"""What a calibration may change, and by how much it is expected to."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+# Kernel times are known to 10 or 15%, and collectives inside an engine less well. A host spends about a millisecond
+# on a step and ten on an HTTP request, and tokenises a few hundred thousand tokens a second.
+_FACTOR_SPREAD, _COLLECTIVE_SPREAD, _TIME_SPREAD_S = 0.15, 0.4, 1e-3
+_SPREADS_S = {"sequence_s": 1e-5, "front_end_s": 1e-2, "front_end_token_s": 3e-6}
+
+Changes = Float[np.ndarray, " terms"]
+
+
+def is_time(field: str) -> bool:
+    return field.endswith("_s")
+
+
+def usual_spread(field: str) -> float:
+    if is_time(field):
+        return _SPREADS_S.get(field, _TIME_SPREAD_S)
+    return _COLLECTIVE_SPREAD if field.startswith("collective") else _FACTOR_SPREAD
+
+
+class Term(NamedTuple):
+    """One unknown, as a change from the costs as they are: the logarithm of a factor, or seconds to add to a time."""
+
+    fields: tuple[str, ...]  # Those that it changes together.
+    spread: float  # The standard deviation of its prior, whose mean is no change.
+    group: str | None = None  # It applies only to the cases of this group, on top of any shared term.
+    least: float = -math.inf
+
+    @property
+    def name(self) -> str:
+        return "+".join(self.fields) + ("" if self.group is None else f"[{self.group}]")
+
+
+def term(field: str, *, group: str | None = None, spread: float | None = None, now: float = 0.0) -> Term:
+    """The term for one field. A shared time may fall by `now`, its present value, and no further."""
+    least = -now if is_time(field) and group is None else -math.inf
+    return Term((field,), usual_spread(field) if spread is None else spread, group, least)
+
+
+def reach(terms: Sequence[Term], fields: Sequence[str], groups: Collection[str]) -> Float[np.ndarray, "fields terms"]:
+    """1 where a term changes a field in a case of these groups."""
+    applies = [each.group is None or each.group in groups for each in terms]
+    return np.array([[field in each.fields for each in terms] for field in fields]) * np.array(applies, float)
+
+
+def changed(values: Mapping[str, float], changes: Mapping[str, float]) -> dict[str, float]:
+    """The fields of `changes` after them. Factors stay positive and times non-negative, whatever the changes."""
+    return {
+        field: max(values[field] + change, 0.0) if is_time(field) else values[field] * math.exp(change)
+        for field, change in changes.items()
+    }
