@@ -1,13 +1,14 @@
 """`jaxsim fit`."""
 
-import json
+import dataclasses
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from jaxsim.cli import status
+from jaxsim.cli import options, status
+from jaxsim.cli.results import deliver
 from jaxsim.files import check_outputs
 
 
@@ -40,16 +41,17 @@ def fit(
     keep_launch: Annotated[
         bool, typer.Option("--keep-launch", help="Leave launch overhead in CUDA_EVENT rows, as without CUDA graphs.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    report: options.ReportFile = None,
+    as_json: options.Json = False,
 ) -> None:
     """Fit kernel profiles, report held-out error and the profile gate, and write a cost file for `simulate --costs`."""
     # Imported here, so that other commands never wait for pandas and optax.
     from jaxsim.costs import save_costs
     from jaxsim.fit import fit_costs, profile_gate, read_profile
-    from jaxsim.report.fit import fit_summary, print_fit
+    from jaxsim.report.fit import fit_report
 
     inside = [file for path in profiles for file in path.rglob("*") if file.suffix != ".json"]
-    check_outputs([output], [*profiles, *inside, *(Path(name) for name in (model, gpu) if name)])
+    check_outputs([output, report], [*profiles, *inside, *(Path(name) for name in (model, gpu) if name)])
     status.update("Reading")
     profile = read_profile(profiles, model, gpu, use_skew=skew)
     if profile.by_degree:
@@ -57,8 +59,6 @@ def fit(
     gate = profile_gate(profile, prefill_form.value)
     costs = fit_costs(profile, gate, keep_launch=keep_launch, progress=status.update)
     save_costs(costs, output)
-    if as_json:
-        typer.echo(json.dumps({"output": str(output), **fit_summary(costs, gate)}, allow_nan=False))
-    else:
-        print_fit(costs, gate)
-        typer.echo(f"Wrote {output}.")
+    fitted = fit_report(costs, gate, profile)
+    summary = {"output": str(output), **fitted.summary}
+    deliver(dataclasses.replace(fitted, summary=summary), as_json, report, written=[output])

@@ -1,13 +1,13 @@
 """`jaxsim train`."""
 
-import json
 from typing import Annotated, Any, get_args
 
 import typer
 
 import jaxsim
 from jaxsim.cli import options
-from jaxsim.report.training import print_training, training_summary
+from jaxsim.cli.results import deliver
+from jaxsim.files import check_outputs
 from jaxsim.topology import FABRICS
 from jaxsim.training import PRESETS, RECOMPUTE
 from jaxsim.training.recipe import Overlap
@@ -61,15 +61,13 @@ def train(
     radix: Annotated[int | None, _network("Ports of a switch; 64.")] = None,
     oversubscription: Annotated[float | None, _network("A leaf switch's ports down for each one up; 1.")] = None,
     top: Annotated[int, options.output("How many layouts to list.")] = 5,
+    report: options.ReportFile = None,
     as_json: options.Json = False,
 ) -> None:
     """Time one training iteration, in a given layout or in the fastest that fits."""
     settings = dict(locals())  # The options are named as the function's settings.
-    del settings["as_json"]
+    del settings["as_json"], settings["report"]
+    check_outputs([report], inputs=options.files_among(model, gpu))
     if overlap is not None:
         settings["overlap"] = {"none": (), "all": get_args(Overlap)}.get(overlap, overlap.split(","))
-    summary = training_summary(jaxsim.train(**settings))
-    if as_json:
-        typer.echo(json.dumps(summary, allow_nan=False))
-    else:
-        print_training(summary)
+    deliver(jaxsim.report.training_report(jaxsim.train(**settings)), as_json, report)

@@ -10,12 +10,27 @@ if TYPE_CHECKING:  # It takes half a second to import, and only a page needs it.
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-COLORS = ("#2a6fbb", "#e8842c", "#2f9e77", "#c8475a", "#8465b8", "#52b2cf", "#c9a227", "#8c6450", "#d883b7", "#5d6b2f")
+COLORS = (
+    "#2a6fbb",
+    "#e8842c",
+    "#2f9e77",
+    "#c8475a",
+    "#8465b8",
+    "#52b2cf",
+    "#c9a227",
+    "#8c6450",
+    "#d883b7",
+    "#5d6b2f",
+    "#a9c8ec",
+    "#f5c08a",
+    "#4a5563",
+)
 GREY = "#7b8794"
 WIDTH_INCHES = 10.0
 
 _MOST_VECTOR_POINTS = 500  # More are drawn as one image, so that a page's size is bounded.
 _LONGEST_LABEL = 48
+_MOST_NAMED = 8
 
 
 def panels(
@@ -55,10 +70,10 @@ def finished(figure: "Figure") -> "Figure":
     return figure
 
 
-def legend(axes: "Axes", **placement: Any) -> None:
-    """Beside the panel, unless it is placed."""
-    placement = placement or {"loc": "upper left", "bbox_to_anchor": (1, 1)}
-    axes.legend(frameon=False, fontsize=9, **placement)
+def legend(axes: "Axes", **style: Any) -> None:
+    """Beside the panel, unless `style` has a `loc`."""
+    beside = {} if "loc" in style else {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+    axes.legend(frameon=False, fontsize=9, title_fontsize=9, **beside, **style)
 
 
 def shortened(label: object) -> str:
@@ -78,9 +93,10 @@ def bars(axes: "Axes", values: Mapping[str, float], number_format: str = ",.2f",
 def stacked_bars(axes: "Axes", rows: Mapping[str, Mapping[str, float]]) -> None:
     """One bar a row, made of its parts. Parts that are 0 in every row are left out."""
     left = np.zeros(len(rows))
-    for part in dict.fromkeys(part for row in rows.values() for part, size in row.items() if size):
+    for part in dict.fromkeys(part for row in rows.values() for part in row):
         sizes = np.array([row.get(part, 0.0) for row in rows.values()])
-        axes.barh(range(len(rows)), sizes, 0.7, left, label=shortened(part))
+        if sizes.any():
+            axes.barh(range(len(rows)), sizes, 0.7, left, label=shortened(part))
         left += sizes
     axes.set_xlim(0, 1.03 * left.max() or 1)
     _name_rows(axes, list(rows))
@@ -114,7 +130,7 @@ def front(axes: "Axes", x: ArrayLike, y: ArrayLike, on_front: ArrayLike, labels:
     order = np.flatnonzero(on_front)[np.argsort(x[on_front])]
     axes.plot(x[order], y[order], "o-", color=COLORS[0], markersize=5, linewidth=1.2, label="Pareto front")
     if len(labels) and len(order):
-        named = order[np.unique(np.linspace(0, len(order) - 1, len(COLORS) - 2).round().astype(int))]
+        named = order[np.unique(np.linspace(0, len(order) - 1, _MOST_NAMED).round().astype(int))]
         for design, color in zip(named, COLORS[1:], strict=False):
             axes.plot(x[design], y[design], "o", color=color, markersize=7, label=shortened(labels[design]))
     legend(axes)

@@ -1,17 +1,16 @@
-"""What `jaxsim fit` prints."""
+"""What `jaxsim fit` reports."""
 
 import dataclasses
 from typing import Any
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from jaxsim.costs import Costs, KernelCosts
 from jaxsim.costs.pack import OPERATORS, GpuPack
 from jaxsim.fit.gate import MOST_PERCENT, DegreeGate, Gate
 from jaxsim.fit.holdout import LEAST_SIZES
+from jaxsim.fit.measurements import Profile
 from jaxsim.fit.operators import STRAIGHT_FROM_CONTEXT
+from jaxsim.report.document import Block, Plot, Report, Table
+from jaxsim.report.fit_plots import plot_fit, plot_prefill
 
 # Each error's label, and the family that it is of if its absence needs explaining.
 _ROWS = {
@@ -52,18 +51,24 @@ def fit_summary(costs: Costs, gate: Gate) -> dict[str, Any]:
     }
 
 
-def print_fit(costs: Costs, gate: Gate) -> None:
-    console = Console(highlight=False, markup=False, soft_wrap=True)
-    for degree in costs.by_degree:
-        _print_degree(console, costs, degree)
+def fit_report(costs: Costs, gate: Gate, profile: Profile) -> Report:
+    """Held-out errors, the profile gate, and the fit beside the measurements."""
+    blocks = [block for degree in costs.by_degree for block in _of_degree(costs, degree)]
     if costs.pack is not None:
-        _print_pack(console, costs.pack)
+        blocks.append(_of_pack(costs.pack))
     if gate.by_degree:
-        _print_gate(console, gate)
-    for reason, rows in costs.provenance.unusable_rows.items():
-        console.print(f"Left out {rows:,} of the rows of {reason}.")
-    for note in costs.provenance.notes:
-        console.print(note)
+        blocks += _of_gate(gate)
+    blocks += [f"Left out {rows:,} of the rows of {reason}." for reason, rows in costs.provenance.unusable_rows.items()]
+    blocks += costs.provenance.notes
+    caption = "These rows were fitted; the tables give the errors on rows that were held out."
+    if any(rows.with_launch.any() for families in profile.by_degree.values() for rows in families.values()):
+        caption += " Rows timed with CUDA events include the launch overhead that the fit may take off."
+    if costs.by_degree or costs.pack is not None:
+        blocks.append(Plot("Predicted against measured", lambda: plot_fit(costs, profile), caption))
+    if any(kernels.attention.prefill for kernels in costs.by_degree.values()):
+        blocks.append(Plot("Prefill attention", lambda: plot_prefill(costs, profile), "Lines are the fit."))
+    title = f"Costs of {'any model' if costs.model is None else costs.model.name} on {costs.gpu.name}"
+    return Report(title, blocks, fit_summary(costs, gate))
 
 
 def _gate_summary(gate: DegreeGate) -> dict[str, Any]:
@@ -81,28 +86,19 @@ def _from_pack(costs: Costs, kernels: KernelCosts) -> list[str]:
     ]
 
 
-def _table(title: str, first: str, *numeric: str) -> Table:
-    table = Table(first, title=title, box=box.SIMPLE_HEAD)
-    for heading in numeric:
-        table.add_column(heading, justify="right")
-    return table
-
-
 def _percents(*percents: float | None) -> list[str]:
     return ["" if percent is None else f"{percent:.1f}%" for percent in percents]
 
 
-def _print_degree(console: Console, costs: Costs, degree: int) -> None:
-    kernels, model = costs.by_degree[degree], "" if costs.model is None else costs.model.name
-    table = _table(f"{model} on {costs.gpu.name}, TP {degree}", "Held-out error", "Rows", "Mean", "p90", "Worst")
+def _of_degree(costs: Costs, degree: int) -> list[Block]:
+    kernels, rows = costs.by_degree[degree], []
     for name, (label, family) in _ROWS.items():
         if error := costs.held_out[degree].get(name):
-            table.add_row(
-                label, f"{error.rows:,}", *_percents(error.mean_percent, error.p90_percent, error.worst_percent)
-            )
+            percents = _percents(error.mean_percent, error.p90_percent, error.worst_percent)
+            rows.append([label, f"{error.rows:,}", *percents])
         elif family and kernels.families[family] and not (name == "moe" and kernels.moe and kernels.moe.shards > 1):
-            table.add_row(label, "too few")
-    console.print(table)
+            rows.append([label, "too few"])
+    blocks: list[Block] = [Table(["Held-out error", "Rows", "Mean", "p90", "Worst"], rows, f"TP {degree}")]
     measured = kernels.measured
     ranges = {
         "tokens of context": measured.context,
@@ -110,22 +106,25 @@ def _print_degree(console: Console, costs: Costs, degree: int) -> None:
         "sequences": measured.sequences,
     }
     if reached := [f"{size:,} {unit}" for unit, size in ranges.items() if size]:
-        console.print(f"Measured up to {', '.join(reached)}.")
+        blocks.append(f"Measured up to {', '.join(reached)}.")
     if missing := _from_pack(costs, kernels):
-        console.print(f"From the pack: {', '.join(missing)}.")
-    console.print()
+        blocks.append(f"From the pack: {', '.join(missing)}.")
+    return blocks
 
 
-def _print_pack(console: Console, pack: GpuPack) -> None:
-    table = _table(f"Any model on {pack.spec.name}", "Held-out error", "Rows", "Median", "p90")
-    for name, (rows, *percents) in pack.record.held_out.items():
-        table.add_row(OPERATORS[name].title if name in OPERATORS else name, f"{rows:,}", *_percents(*percents))
-    console.print(table if table.rows else "The pack's rows have too few shapes or sizes to hold any out.")
+def _of_pack(pack: GpuPack) -> Block:
+    rows = [
+        [OPERATORS[name].title if name in OPERATORS else name, f"{count:,}", *_percents(*percents)]
+        for name, (count, *percents) in pack.record.held_out.items()
+    ]
+    if not rows:
+        return "The pack's rows have too few shapes or sizes to hold any out."
+    return Table(["Held-out error", "Rows", "Median", "p90"], rows, f"Any model on {pack.spec.name}")
 
 
-def _print_gate(console: Console, gate: Gate) -> None:
-    headings = "Contexts", "Grid MAPE", "Held-out MAPE", "Worst", "Rises in q, KV", "At least 0", "Verdict"
-    table = _table("Profile gate: one request's prefill", "TP", *headings)
+def _of_gate(gate: Gate) -> list[Block]:
+    headings = "TP", "Contexts", "Grid MAPE", "Held-out MAPE", "Worst", "Rises in q, KV", "At least 0", "Verdict"
+    rows = []
     for degree, each in gate.by_degree.items():
         errors = (each.held_out.mean_percent, each.held_out.worst_percent) if each.held_out else (None, None)
         in_q, in_kv, non_negative = (
@@ -133,15 +132,17 @@ def _print_gate(console: Console, gate: Gate) -> None:
             for check in (each.monotone_in_q, each.monotone_in_kv, each.non_negative)
         )
         checks = f"{in_q}, {in_kv}", non_negative, each.verdict.removesuffix(" contexts")
-        table.add_row(str(degree), str(each.contexts), *_percents(each.grid_percent, *errors), *checks)
-    console.print(table)
-    console.print(f"Gate: {_VERDICTS[gate.verdict]} Grid MAPE is on the rows that were fitted.")
+        rows.append([str(degree), str(each.contexts), *_percents(each.grid_percent, *errors), *checks])
+    blocks: list[Block] = [
+        Table(headings, rows, "Profile gate: one request's prefill"),
+        f"Gate: {_VERDICTS[gate.verdict]} Grid MAPE is on the rows that were fitted.",
+    ]
     if any(each.held_out is None for each in gate.by_degree.values()):
-        console.print(
+        blocks.append(
             f"To tell, a degree needs {LEAST_SIZES} contexts, and {LEAST_SIZES} chunk sizes over cached tokens."
         )
     if folds := [each.folds for each in gate.by_degree.values() if 0 < each.folds < each.contexts]:
-        console.print(
+        blocks.append(
             f"There are too many contexts to leave each out alone, so they were left out in {folds[0]} groups."
         )
-    console.print()
+    return blocks

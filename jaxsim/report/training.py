@@ -1,17 +1,23 @@
-"""What `jaxsim train` prints."""
+"""What `jaxsim train` reports."""
 
 from typing import Any
 
 import jax
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
-from jaxsim.report.serving import number_table
+from jaxsim.report.document import Block, Heading, Headline, Plot, Report, Table, number_table
+from jaxsim.report.training_plots import plot_parts, plot_traffic
 from jaxsim.specs.units import GIB
 from jaxsim.topology import FABRICS
-from jaxsim.training import RECOMPUTE, Ranking
+from jaxsim.topology.traffic import MAX_TRAFFIC_GPUS
+from jaxsim.training import RECOMPUTE, Ranking, iteration_traffic
 
+_LAYOUTS_PLOTTED = 12
+_HEADLINE = {
+    "Iteration": "{iteration_s:,.3f} s",
+    "Tokens a second": "{tokens_per_s:,.0f}",
+    "MFU": "{mfu:.1%}",
+    "Memory a GPU": "{memory_gib:.1f} GiB",
+}
 _COLUMNS = {
     "TP": "{tp}/{tp_hb}",
     "CP": "{cp}/{cp_hb}",
@@ -64,25 +70,41 @@ def _entry(ranking: Ranking, place: int) -> dict[str, Any]:
     }
 
 
-def print_training(summary: dict[str, Any]) -> None:
-    console = Console(highlight=False, markup=False, soft_wrap=True)
-    console.print(
-        "{model} ({precision}, {attention} attention) on {gpus:,} {gpu}, {fabric}, HB domains of {hb_domain_size:,}\n"
+def training_report(ranking: Ranking) -> Report:
+    """The fastest layouts, and where the time, memory and traffic of the first go."""
+    summary, job = training_summary(ranking), ranking.job
+    layouts = [[cell.format(**entry) for cell in _COLUMNS.values()] for entry in summary["layouts"]]
+    times_s = summary["breakdown_s"].items()
+    parts = {name: {"s": time_s, "%": 100 * time_s / summary["iteration_s"]} for name, time_s in times_s if time_s}
+    sizes = ", ".join(f"{name} {gib:.1f}" for name, gib in summary["memory_breakdown_gib"].items())
+    blocks: list[Block] = [
+        Headline({label: text.format(**summary) for label, text in _HEADLINE.items()}),
         "{global_batch_size:,} sequences of {seq_length:,} tokens in {iteration_s:,.3f} s: "
         "{tokens_per_s:,.0f} tokens/s, MFU {mfu:.1%}, HFU {hfu:.1%}\n"
-        "Valid layouts: {valid_layouts:,}, of which {fitting_layouts:,} fit in memory".format(**summary)
-    )
-    table = Table(*_COLUMNS, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False, show_edge=False, padding=0)
-    for column in table.columns:
-        column.justify, column.overflow = "right", "fold"
-    for entry in summary["layouts"]:
-        table.add_row(*(cell.format(**entry) for cell in _COLUMNS.values()))
-    console.print("", table)
-    console.print("After a slash: members in one HB domain. v: interleaving. b: micro-batch.")
-    times_s = summary["breakdown_s"].items()
-    rows = {name: {"s": time_s, "%": 100 * time_s / summary["iteration_s"]} for name, time_s in times_s if time_s}
-    console.print(number_table("The first", rows, ",.3f"))
-    sizes = ", ".join(f"{name} {gib:.1f}" for name, gib in summary["memory_breakdown_gib"].items())
-    console.print(f"Memory, GiB: {sizes}")
-    for note in summary["notes"]:
-        console.print(f"Note: {note}")
+        "Valid layouts: {valid_layouts:,}, of which {fitting_layouts:,} fit in memory".format(**summary),
+        Table(list(_COLUMNS), layouts, text_columns=0),
+        "After a slash: members in one HB domain. v: interleaving. b: micro-batch.",
+        Plot(
+            "Time",
+            lambda: plot_parts(_by_layout(summary, "breakdown_s"), "seconds an iteration"),
+            "On the critical path. Of communication, only what compute does not hide.",
+        ),
+        Plot(
+            "Memory",
+            lambda: plot_parts(_by_layout(summary, "memory_breakdown_gib"), "GiB a GPU", job.memory_limit_bytes / GIB),
+        ),
+        Heading("The fastest layout"),
+        number_table("The first", parts, ",.3f"),
+        f"Memory, GiB: {sizes}",
+    ]
+    if 1 < job.gpus <= MAX_TRAFFIC_GPUS:
+        blocks.append(Plot("Traffic", lambda: plot_traffic(iteration_traffic(job, ranking.best))))
+    title = "{model} ({precision}, {attention} attention) on {gpus:,} {gpu}, {fabric}, HB domains of {hb_domain_size:,}"
+    return Report(title.format(**summary), blocks + [f"Note: {note}" for note in summary["notes"]], summary)
+
+
+def _by_layout(summary: dict[str, Any], key: str) -> dict[str, dict[str, float]]:
+    return {
+        f"{place}. TP {entry['tp']}, CP {entry['cp']}, PP {entry['pp']}, DP {entry['dp']}": entry[key]
+        for place, entry in enumerate(summary["layouts"][:_LAYOUTS_PLOTTED], 1)
+    }

@@ -43,7 +43,7 @@ def iteration_traffic(job: Job, layout: Layout) -> Traffic:
 
 def _splits(job: Job, layout: Layout) -> dict[str, tuple[int, int]]:
     inside = {axis: float(members) for axis, members in in_domain(layout, job.fabric.hb_domain_size).items()}
-    ep_inside = min(inside["dp"], layout.ep)
+    ep_inside = min(inside["dp"], float(layout.ep))
     exact = {
         "tp": (inside["tp"], layout.tp / inside["tp"]),
         "cp": (inside["cp"], layout.cp / inside["cp"]),
