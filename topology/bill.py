@@ -29,10 +29,14 @@ def make_prices(**values: float | None) -> Prices:
     """Checked, from host values. Those that are None keep their defaults."""
     given = {name: value for name, value in values.items() if value is not None}
     for name, value in given.items():
-        most = 4 if name == "bandwidth_exponent" else 1e9
-        if not 0 <= value <= most:
-            raise InputError(f"--{name.replace('_', '-')} is {value}; give a number from 0 to {most:,.0f}.")
+        check_price(name, value)
     return Prices(**{name: as_float(value) for name, value in given.items()})
+
+
+def check_price(name: str, value: float) -> None:
+    most = 4 if name == "bandwidth_exponent" else 1e9
+    if not 0 <= value <= most:
+        raise InputError(f"--{name.replace('_', '-')} is {value}; give a number from 0 to {most:,.0f}.")
 
 
 class Bill(eqx.Module):

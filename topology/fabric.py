@@ -110,13 +110,13 @@ def make_fabric(
     gpu = load_gpu(gpu) if isinstance(gpu, str) else gpu
     pack = pack or _pack_of(gpu)
     hb_domain_size = min(gpu.hb_domain_size, gpus) if hb_domain_size is None else hb_domain_size
-    _check_sizes(gpus, hb_domain_size, radix, oversubscription)
+    check_sizes(gpus, hb_domain_size, radix, oversubscription)
     return Fabric(
         _kind_index(kind),
         as_float(gpus),
         as_float(hb_domain_size),
-        _link("hb", hb_bandwidth, hb_latency, gpu.link_bandwidth_bytes_per_s, gpu.link_latency_s),
-        _link("nic", nic_bandwidth, nic_latency, gpu.nic_bandwidth_bytes_per_s, NIC_LATENCY_S),
+        checked_link("hb", hb_bandwidth, hb_latency, gpu.link_bandwidth_bytes_per_s, gpu.link_latency_s),
+        checked_link("nic", nic_bandwidth, nic_latency, gpu.nic_bandwidth_bytes_per_s, NIC_LATENCY_S),
         as_float(radix),
         as_float(oversubscription),
         as_float(pipelined),
@@ -130,7 +130,7 @@ def _pack_of(gpu: Gpu) -> GpuPack:
     return load_pack(name) if gpu.pack or name in PACK_FAMILIES else nearest_pack(spec_sheet(gpu))
 
 
-def _check_sizes(gpus: int, hb_domain_size: int, radix: int, oversubscription: float) -> None:
+def check_sizes(gpus: int, hb_domain_size: int, radix: int, oversubscription: float) -> None:
     for option, value, least in ("--gpus", gpus, 1), ("--hb-domain-size", hb_domain_size, 1), ("--radix", radix, 4):
         if not least <= value <= MAX_GPUS or value % 1:
             raise InputError(f"{option} is {value}; give a whole number from {least} to {MAX_GPUS:,}.")
@@ -149,7 +149,7 @@ def _check_sizes(gpus: int, hb_domain_size: int, radix: int, oversubscription: f
         raise InputError(f"{gpus:,} GPUs need over {clos.MAX_TIERS} tiers of switches. Give a larger --radix.")
 
 
-def _link(
+def checked_link(
     name: str, bandwidth: str | float | None, latency: str | float | None, usual_bytes_per_s: float, usual_s: float
 ) -> Link:
     try:

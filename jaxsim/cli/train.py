@@ -10,7 +10,7 @@ from jaxsim.cli.results import deliver
 from jaxsim.files import check_outputs
 from jaxsim.topology import FABRICS
 from jaxsim.training import PRESETS, RECOMPUTE
-from jaxsim.training.recipe import Overlap
+from jaxsim.training.recipe import Overlap, overlap_of
 from jaxsim.training.space import OPTIONS
 
 
@@ -69,5 +69,5 @@ def train(
     del settings["as_json"], settings["report"]
     check_outputs([report], inputs=options.files_among(model, gpu))
     if overlap is not None:
-        settings["overlap"] = {"none": (), "all": get_args(Overlap)}.get(overlap, overlap.split(","))
+        settings["overlap"] = overlap_of(overlap)
     deliver(jaxsim.report.training_report(jaxsim.train(**settings)), as_json, report)

@@ -1,1 +1,8 @@
-"""Sweeps and design search."""
+"""Studies of a design space, and the sweeps and optimisers that search them."""
+
+from jaxsim.search.evaluator import Evaluator
+from jaxsim.search.study import Bound, Objective, Study
+from jaxsim.search.study_file import read_study
+from jaxsim.search.variables import Choices, Range
+
+__all__ = ["Bound", "Choices", "Evaluator", "Objective", "Range", "Study", "read_study"]

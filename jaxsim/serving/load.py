@@ -1,5 +1,6 @@
 """A workload and an SLO, from values named and written as the flags of `jaxsim simulate` are."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,10 @@ def slo_of(goodput: str | Sequence[str] | None) -> Slo | None:
         if name not in ("ttft", "tpot", "e2el") or f"{name}_s" in limits_s:
             raise InputError(f"--goodput {limit}: give each of ttft, tpot and e2el at most once, as in ttft:500.")
         try:
-            limits_s[f"{name}_s"] = float(milliseconds) / 1e3
+            limit_s = float(milliseconds) / 1e3
         except ValueError:
-            raise InputError(f"--goodput {limit}: give a number of milliseconds, as in {name}:500.") from None
+            limit_s = math.nan
+        if not 0 < limit_s < math.inf:
+            raise InputError(f"--goodput {limit}: an SLO is a positive number of milliseconds, as in {name}:500.")
+        limits_s[f"{name}_s"] = limit_s
     return Slo(**limits_s) if limits_s else None

@@ -84,9 +84,9 @@ def rows_of(table: Any, index: Int[Any, "*rows"]) -> Any:
     return jax.tree.map(lambda column: column[index] if jnp.ndim(column) else column, table)
 
 
-def plan_of(job: Job, layout: Layout, tables: Tables) -> Plan:
+def plan_of(job: Job, layout: Layout, tables: Tables, stage: Stage | None = None) -> Plan:
     sizes, kernels = rows_of((tables.sizes, tables.kernels), tables.row)
-    stage = stage_of(job, layout)
+    stage = stage or stage_of(job, layout)
     weights = stage_weights(job, layout, stage, sizes)
     plan = Plan(stage, sizes, kernels, weights, transfers_of(job, layout, stage, sizes, weights))
     # This keeps XLA from working out a plan again for each variant and each part of the breakdown.
@@ -98,11 +98,15 @@ def assemble(job: Job, layout: Layout, plan: Plan) -> Iteration:
     parts_s = breakdown(job, layout, stage, weights, kernels, transfers)
     memory = peak_memory(job, layout, stage, sizes, weights)
     time_s, memory_bytes = jnp.asarray(sum(parts_s)), jnp.asarray(sum(memory))
-
-    flops = forward_flops(job.model, job.recipe)
-    selective = job.assumptions.recomputed_attention_passes * flops.attention * (layout.recompute == SELECTIVE)
-    recomputed = jnp.where(layout.recompute == FULL, flops.linear + flops.attention, selective)
-    peak_flops_per_token = time_s * job.gpus * job.peak_flops_per_s / job.tokens
-    mfu = 3 * sum(flops) / peak_flops_per_token
-    hfu = mfu + recomputed / peak_flops_per_token
+    mfu, hfu = utilizations(job, layout.recompute, time_s * job.peak_flops_per_s)
     return Iteration(time_s, memory_bytes, memory_bytes <= job.memory_limit_bytes, mfu, hfu, parts_s, memory)
+
+
+def utilizations(job: Job, recompute: Any, peak_flops: Any) -> tuple[PerLayout, PerLayout]:
+    """MFU and HFU, from what one GPU's peak would do in the iteration. NumPy arrays stay on the host."""
+    flops = forward_flops(job.model, job.recipe)
+    selective = job.assumptions.recomputed_attention_passes * flops.attention * (recompute == SELECTIVE)
+    recomputed = selective + (flops.linear + flops.attention) * (recompute == FULL)
+    peak_flops_per_token = peak_flops * job.gpus / job.tokens
+    mfu = 3 * sum(flops) / peak_flops_per_token
+    return mfu, mfu + recomputed / peak_flops_per_token

@@ -25,6 +25,11 @@ def check_choice(option: str, value: object, choices: tuple[object, ...]) -> Non
         raise InputError(f"{option} {value} is not modelled. Choose from {', '.join(map(str, choices))}.")
 
 
+def overlap_of(text: str) -> tuple[str, ...]:
+    """From the flag's value: none, all, or names with commas between."""
+    return {"none": (), "all": get_args(Overlap)}.get(text, tuple(text.split(",")))
+
+
 @dataclass(frozen=True)
 class Recipe:
     """Mixed-precision Adam in Megatron-LM."""

@@ -70,7 +70,9 @@ def search(job: Job, top: int = 5, **fixed: Any) -> Ranking:
     picked = _pick(job, layouts, tabulate(job, layouts), is_valid, top)
     layouts, results, fitting = jax.device_get(picked)
     if not fitting:
-        raise InputError(_too_large(job, rows_of(results, -1)))
+        leanest = rows_of(results, -1)
+        parts = ", ".join(f"{name} {size / GIB:,.1f}" for name, size in leanest.memory._asdict().items())
+        raise InputError(too_large(job, leanest.memory_bytes / GIB, job.memory_limit_bytes / GIB, f" ({parts})"))
     order = np.argsort(results.time_s[: min(top, fitting)], kind="stable")
     return Ranking(job, rows_of(layouts, order), rows_of(results, order), int(is_valid.sum()), int(fitting))
 
@@ -108,10 +110,9 @@ def train(
     return search(training_job(model, gpu, gpus, global_batch_size, **settings), top, **fixed)
 
 
-def _too_large(job: Job, leanest: Iteration) -> str:
-    parts = ", ".join(f"{name} {size / GIB:,.1f}" for name, size in leanest.memory._asdict().items())
+def too_large(job: Job, needed_gib: float, allowed_gib: float, parts: str = "") -> str:
     return (
         f"{job.model.name} does not fit on {job.gpus:,} {job.hardware.gpu.name}: the leanest layout takes "
-        f"{leanest.memory_bytes / GIB:,.1f} GiB a GPU ({parts}) of the {job.memory_limit_bytes / GIB:.1f} allowed. "
+        f"{needed_gib:,.1f} GiB a GPU{parts} of the {allowed_gib:.1f} allowed. "
         "Give more --gpus, a shorter --seq-length, or leave --zero-stage, --recompute and the degrees to the search."
     )

@@ -1,5 +1,6 @@
 """Every layout that a job can run in, memory aside."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -7,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 
 from jaxsim.errors import InputError
 from jaxsim.training.job import Job
@@ -45,6 +46,14 @@ class Grid(NamedTuple):
     is_valid: Bool[np.ndarray, "variants plans"]
 
 
+class Cases(NamedTuple):
+    """A variant that the cases fix has the shape [variants, plans]."""
+
+    grid: Grid
+    case: Int[np.ndarray, " plans"]  # In rising order.
+    refusals: dict[int, str]  # Of the cases that have no layout.
+
+
 def valid_layouts(job: Job, **fixed: Any) -> Layout:
     """Those that agree with the `fixed` fields of `Layout`, and with the job's preset. `recompute` is given by name."""
     grid = layout_grid(job, **fixed)
@@ -52,22 +61,37 @@ def valid_layouts(job: Job, **fixed: Any) -> Layout:
 
 
 def layout_grid(job: Job, **fixed: Any) -> Grid:
-    fixed = _checked(dict(job.preset_layout) | {name: value for name, value in fixed.items() if value is not None})
+    given = {name: np.array([code_of(name, value)]) for name, value in fixed.items() if value is not None}
+    cases = layout_cases(job, given, 1)
+    if cases.refusals:
+        raise InputError(cases.refusals[0])
+    return cases.grid
+
+
+def layout_cases(job: Job, fixed: dict[str, Int[np.ndarray, " cases"]], count: int) -> Cases:
+    """The layouts of `count` cases at once, each with its own values, by `code_of`, of the `fixed` fields."""
+    fixed = {name: np.full(count, code_of(name, value)) for name, value in job.preset_layout} | fixed
     columns: dict[str, np.ndarray] = {}
-    for name, values, is_valid, rule in _choices(job, bool(fixed.get("sequence_parallel")), _placements(job)):
+    case, refusals = np.arange(count), {}
+    for name, values, is_valid, rule in _choices(job, "sequence_parallel" in fixed, _placements(job)):
         values = np.asarray(values, np.int32)
         earlier = {key: column[:, None] for key, column in columns.items()}
-        count = len(next(iter(columns.values()), [0]))
-        _check_size(count * len(values) // _CANDIDATES_PER_PLAN)
-        valid = np.broadcast_to(is_valid(SimpleNamespace(**earlier, **{name: values})), (count, len(values)))
-        chosen = valid & (values == fixed[name]) if name in fixed else valid
-        if not chosen.any():
-            raise InputError(_refusal(job, name, fixed.get(name), values[valid.any(axis=0)], rule))
+        _check_size(len(case) * len(values) // _CANDIDATES_PER_PLAN)
+        valid = np.broadcast_to(is_valid(SimpleNamespace(**earlier, **{name: values})), (len(case), len(values)))
+        chosen = valid & (values == fixed[name][case, None]) if name in fixed else valid
         _check_size(np.count_nonzero(chosen))
         repeats = np.count_nonzero(chosen, axis=1)
-        columns = {key: column.repeat(repeats) for key, column in columns.items()}
+        ending = np.bincount(case, repeats, count)[case] == 0
+        if ending.any():
+            ended, starts = np.unique(case[ending], return_index=True)
+            refusal = functools.cache(functools.partial(_refusal, job, name, rule, values))
+            asked = fixed[name][ended].tolist() if name in fixed else [None] * len(ended)
+            others = map(bytes, np.logical_or.reduceat(valid[ending], starts))
+            refusals.update(zip(ended.tolist(), map(refusal, asked, others), strict=True))
+        case, columns = case.repeat(repeats), {key: column.repeat(repeats) for key, column in columns.items()}
         columns[name] = np.broadcast_to(values, chosen.shape)[chosen]
-    return _with_variants(job, Layout(**columns), fixed)
+    variants = {name: fixed[name][case if count > 1 else 0] for name in VARIANTS if name in fixed}
+    return Cases(_with_variants(job, Layout(**columns), variants), case, refusals)
 
 
 def _check_size(plans: int | np.integer) -> None:
@@ -78,12 +102,12 @@ def _check_size(plans: int | np.integer) -> None:
         )
 
 
-def _with_variants(job: Job, plans: Layout, fixed: dict[str, int]) -> Grid:
+def _with_variants(job: Job, plans: Layout, fixed: dict[str, Any]) -> Grid:
     """Unless asked for, choices that change nothing, or that can only be slower, are left out."""
     recomputes = (NONE, FULL) if job.recipe.attention == "flash" else (NONE, SELECTIVE, FULL)
     values = {"sequence_parallel": (0, 1), "zero_stage": ZERO_STAGES, "recompute": recomputes}
-    rows = np.array(list(itertools.product(*([fixed[name]] if name in fixed else values[name] for name in VARIANTS))))
-    grid = plans._replace(**dict(zip(VARIANTS, rows.T[:, :, None], strict=True)))
+    rows = np.array(list(itertools.product(*([0] if name in fixed else values[name] for name in VARIANTS))))
+    grid = plans._replace(**{name: rows[:, [place]] + fixed.get(name, 0) for place, name in enumerate(VARIANTS)})
     may_split = ("sequence_parallel" in fixed) | ((grid.tp > 1) & _splits_sequence(job, grid.tp, grid.cp))
     may_shard = ("zero_stage" in fixed) | (grid.dp * grid.cp > 1)
     return Grid(grid, ((grid.sequence_parallel == 0) | may_split) & ((grid.zero_stage == 0) | may_shard))
@@ -207,19 +231,19 @@ def _option(name: str) -> str:
     return OPTIONS.get(name, "--" + name.replace("_", "-"))
 
 
-def _checked(fixed: dict[str, Any]) -> dict[str, int]:
-    for name, value in fixed.items():
-        if name not in Layout._fields:
-            raise InputError(f"A layout has no {name!r}. It has {', '.join(Layout._fields)}.")
-        if name in _NAMED:
-            check_choice(_option(name), value, _NAMED[name])
-        else:
-            check_count(_option(name), value)
-    return {name: _NAMED[name].index(value) if name in _NAMED else value for name, value in fixed.items()}
+def code_of(name: str, value: Any) -> int:
+    """A setting, checked, as `Layout` holds it."""
+    if name not in Layout._fields:
+        raise InputError(f"A layout has no {name!r}. It has {', '.join(Layout._fields)}.")
+    if name not in _NAMED:
+        check_count(_option(name), value)
+        return value
+    check_choice(_option(name), value, _NAMED[name])
+    return _NAMED[name].index(value)
 
 
-def _refusal(job: Job, name: str, value: int | None, others: np.ndarray, rule: str) -> str:
-    subject = f"{job.model.name} on {job.gpus:,} GPUs has no layout"
+def _refusal(job: Job, name: str, rule: str, values: np.ndarray, value: int | None, is_valid: bytes) -> str:
+    subject, others = f"{job.model.name} on {job.gpus:,} GPUs has no layout", values[np.frombuffer(is_valid, bool)]
     if not len(others):
         return f"{subject}: {rule}. Change --gpus, --global-batch-size or a setting of the layout."
     return f"{subject} with {_option(name)} {value}: {rule}. Choose from {', '.join(map(str, others))}."

@@ -1,0 +1,116 @@
+"""Many calls of one function, gathered by shape into batches that keep every core or device busy."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jaxsim.errors import InputError
+from jaxsim.kernel.launch import batches_in_lockstep
+from jaxsim.search.devices import AXIS, cores, on_each_device, spare_bytes, threads
+
+_CPU_LANES = 16  # Enough that the interpreter's share of a batch is small.
+_MOST_LANES = 4096
+
+Output = dict[str, np.ndarray]
+
+
+class _Program(NamedTuple):
+    run: Callable[..., Output]
+    lanes: int  # On each device.
+    at_once: int  # The batches that memory holds.
+
+
+def lanes_for(calls: int) -> int:
+    """On each device, memory allowing. An accelerator takes about as long over many lanes as over one."""
+    if not batches_in_lockstep():
+        return _CPU_LANES
+    return min(1 << (-(-calls // jax.local_device_count()) - 1).bit_length(), _MOST_LANES)
+
+
+def in_batches(
+    function: Callable[..., Any], calls: Iterable[tuple[int, Any]], count: int, lanes: int
+) -> Iterable[tuple[list[int], Output | InputError]]:
+    """For each batch, the numbers of its calls and their outputs, or the error with which tracing refused them.
+
+    `calls` makes up to `count` numbered tuples of arguments. It runs beside the batches, and only just ahead of them.
+    """
+    devices = jax.local_device_count()
+    share = count if batches_in_lockstep() or devices > 1 else -(-count // cores())
+    waiting: dict[_Program, list[tuple[int, list[np.ndarray]]]] = {}
+    running: deque[tuple[list[int], Future[Output]]] = deque()
+
+    def start(program: _Program) -> Iterable[tuple[list[int], Output]]:
+        numbers, leaves = zip(*waiting.pop(program), strict=True)
+        while len(running) >= program.at_once:
+            yield finish()
+        running.append((list(numbers), threads().submit(_run, program, leaves)))
+
+    def finish() -> tuple[list[int], Output]:
+        numbers, future = running.popleft()
+        return numbers, future.result()
+
+    for number, arguments in calls:
+        leaves, structure = jax.tree.flatten(arguments)
+        leaves = list(map(np.asarray, leaves))
+        types = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        try:
+            program = _compiled(function, structure, types, lanes, batches_in_lockstep())
+        except InputError as error:
+            yield [number], error
+            continue
+        waiting.setdefault(program, []).append((number, leaves))
+        if len(waiting[program]) >= min(program.lanes * devices, share):
+            yield from start(program)
+    for program in list(waiting):
+        yield from start(program)
+    while running:
+        yield finish()
+
+
+def _run(program: _Program, calls: tuple[list[np.ndarray], ...]) -> Output:
+    """Calls are dealt to the devices in turn. Lanes to spare repeat the first call."""
+    devices = jax.local_device_count()
+    dealt = np.arange(program.lanes * devices).reshape(program.lanes, devices).T
+    is_used = dealt < len(calls)
+    batch = [np.array(leaves) for leaves in zip(*(calls[call] for call in (dealt * is_used).flat), strict=True)]
+    places = np.argsort(dealt.ravel())[: len(calls)]
+    return {name: np.asarray(values)[places] for name, values in program.run(is_used.sum(axis=1), batch).items()}
+
+
+@functools.lru_cache(256)
+def _compiled(function: Callable[..., Any], structure: Any, types: Any, lanes: int, lockstep: bool) -> _Program:
+    def one(leaves: list[jax.Array]) -> Any:
+        return function(*jax.tree.unflatten(structure, leaves))
+
+    def side_by_side(used: jax.Array, batch: list[jax.Array]) -> Any:
+        return jax.vmap(one)(batch)
+
+    def in_turn(used: jax.Array, batch: list[jax.Array]) -> Any:
+        def add(lane: jax.Array, outputs: Any) -> Any:
+            return jax.tree.map(lambda all, new: all.at[lane].set(new), outputs, one([leaf[lane] for leaf in batch]))
+
+        shapes = jax.eval_shape(one, [leaf[0] for leaf in batch])
+        empty = jax.tree.map(lambda each: jnp.zeros((len(batch[0]), *each.shape), each.dtype), shapes)
+        return lax.fori_loop(0, used[0], add, empty)
+
+    devices = jax.local_device_count()
+    jitted = on_each_device(side_by_side if lockstep else in_turn, PartitionSpec(AXIS), PartitionSpec(AXIS))
+    wanted = 1 if lockstep else 4 * cores()
+    while True:
+        batch = [jax.ShapeDtypeStruct((lanes * devices, *shape), dtype) for shape, dtype in types]
+        compiled = jitted.lower(np.zeros(devices, int), batch).compile()
+        memory = compiled.memory_analysis()
+        # The arguments are held once as they were made, and once stacked.
+        needed_bytes = memory.temp_size_in_bytes + 2 * memory.argument_size_in_bytes
+        fitting = spare_bytes() / needed_bytes
+        if lanes == 1 or fitting >= min(wanted, cores()):
+            return _Program(compiled, lanes, max(1, min(int(fitting), wanted)))
+        lanes = 1 << max(int(lanes * fitting).bit_length() - 1, 0) if lockstep else 1

@@ -1,0 +1,59 @@
+"""This process's cores and devices, and running elementwise functions on them."""
+
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxsim.kernel.launch import batches_in_lockstep
+
+AXIS = "designs"
+_CPU_ROWS, _ACCELERATOR_ROWS = 2**12, 2**17  # In one call. A CPU's stay in its cache.
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def threads() -> ThreadPoolExecutor:
+    """One for each core. They are enough, as compiled code and NumPy release the interpreter's lock."""
+    return ThreadPoolExecutor(cores(), "jaxsim")
+
+
+def spare_bytes() -> int:
+    """What one device may take: half of what is free."""
+    if jax.default_backend() == "cpu":
+        return psutil.virtual_memory().available // (2 * jax.local_device_count())
+    statistics = jax.local_devices()[0].memory_stats()
+    return (statistics["bytes_limit"] - statistics["bytes_in_use"]) // 2
+
+
+def on_each_device(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
+    """Jitted, with the arrays' axes that are named `AXIS` shared out."""
+    mesh = Mesh(np.array(jax.local_devices()), AXIS)
+    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False))
+
+
+def over_rows(function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> Any:
+    """`function(shared, rows)`, for any number of rows. Each array in and out of it is [columns, rows]."""
+    size = (_ACCELERATOR_ROWS if batches_in_lockstep() else _CPU_ROWS) * jax.local_device_count()
+    count, parts = jax.tree.leaves(rows)[0].shape[1], []
+    for start in range(0, count, size):
+        # The last block repeats its last row.
+        part = slice(start, start + size) if start + size <= count else np.minimum(start + np.arange(size), count - 1)
+        block = jax.tree.map(lambda array, part=part: array[:, part], rows)
+        parts.append(jax.device_get(_by_rows(function)(shared, block)))
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays, axis=1)[:, :count], *parts)
+
+
+@functools.cache
+def _by_rows(function: Callable[[Any, Any], Any]) -> Any:
+    return on_each_device(function, (PartitionSpec(), PartitionSpec(None, AXIS)), PartitionSpec(None, AXIS))

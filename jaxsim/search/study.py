@@ -1,0 +1,227 @@
+"""One description of a design space and a goal, for serving or for training."""
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Callable, Container, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsim.errors import InputError
+from jaxsim.search.settings import PREFILL, SETTINGS, Kind, Setting, Settings, canonical, checked_value, flag
+from jaxsim.search.variables import Choices, Range, Variable
+from jaxsim.serving.load import slo_of
+
+MAX_POINTS = 1_000_000  # Of one range.
+_RANGE_KEYS = ("min", "max", "log", "points", "step")
+_REQUIRED: dict[Kind, tuple[str, ...]] = {"serving": ("model",), "training": ("model", "gpu", "gpus")}
+_OWN_KEYS = ("maximize", "minimize", "constraints", "prefill", "variables")
+
+
+class Objective(NamedTuple):
+    metric: str | Callable[..., Any]  # From Python, a function of the result.
+    maximize: bool
+
+
+class Bound(NamedTuple):
+    """Both ends are allowed."""
+
+    min: float = -math.inf
+    max: float = math.inf
+
+
+class Study:
+    """Settings under the names of the flags of `jaxsim simulate` or, with a `global_batch_size`, of `jaxsim train`.
+
+    A value is fixed, a list holds choices, and a `Range` or a dict with `min` and `max` is a range. A dict keyed by
+    GPU gives each its own value. `prefill` is a dict of the prefill pool's settings. `maximize` and `minimize` name
+    up to two metrics, and `constraints` maps metrics to dicts with `min` or `max`. Paths are relative to `folder`.
+    """
+
+    kind: Kind
+    fixed: Settings  # Quantities are in bytes, seconds and bytes per second, as are the variables'.
+    by_gpu: dict[str, Settings]
+    variables: dict[str, Variable]
+    objectives: tuple[Objective, ...]
+    constraints: dict[str, Bound]
+
+    def __init__(
+        self,
+        *,
+        maximize: Any = None,
+        minimize: Any = None,
+        constraints: Mapping[str, Any] | None = None,
+        folder: str | Path = ".",
+        source: Path | None = None,
+        **settings: Any,
+    ) -> None:
+        self.folder, self.source = Path(folder).absolute(), source
+        named = _flattened(settings)
+        self.kind = "training" if "global_batch_size" in named else "serving"
+        self.fixed, self.by_gpu, self.variables = {}, {}, {}
+        for name, value in named.items():
+            self._add(name, self._setting(name), value)
+        if missing := [name for name in _REQUIRED[self.kind] if name not in named]:
+            raise InputError(f"A {self.kind} study needs {' and '.join(missing)}.")
+        for name, values in self.by_gpu.items():
+            gpus = self.values(self._gpu_key(name))
+            if not gpus or not all(isinstance(gpu, str) and gpu in values for gpu in gpus):
+                raise InputError(
+                    f"{flag(name)} has the keys {', '.join(map(str, values))}. A range needs min and max, and a "
+                    f"table by GPU needs each GPU of the study: {', '.join(map(str, gpus))}."
+                )
+        for goodput in self.values("goodput"):
+            slo_of(goodput)
+        self.objectives = _objectives(maximize, minimize)
+        self.constraints = _constraints({} if constraints is None else constraints)
+
+    def settings(self, design: Mapping[str, Any], names: Container[str] | None = None) -> Settings:
+        """All that describe one design, or those among `names`, from its variables' values. Paths are absolute."""
+        names = SETTINGS[self.kind] if names is None else names
+        settings = self.fixed | {name: design[name] for name in self.variables if name in design}
+        settings |= {name: by[settings[self._gpu_key(name)]] for name, by in self.by_gpu.items() if name in names}
+        return {name: self.resolved(name, value) for name, value in settings.items() if name in names}
+
+    def values(self, name: str) -> list[Any]:
+        """All that a setting takes, or a range's ends."""
+        variable = self.variables.get(name)
+        if variable is not None:
+            return list(variable.values) if isinstance(variable, Choices) else [variable.min, variable.max]
+        return [self.fixed[name]] if name in self.fixed else list(self.by_gpu.get(name, {}).values())
+
+    def resolved(self, name: str, value: Any) -> Any:
+        """A file's name as a path, and any other value as a plain one."""
+        value = value.item() if isinstance(value, np.generic) else value
+        if not isinstance(value, str) or Path not in SETTINGS[self.kind][name].objects:
+            return value
+        path = self.folder / Path(value).expanduser()
+        is_name = name.endswith(("model", "gpu")) and not value.endswith((".json", ".toml"))
+        return value if is_name and not (name == "model" and (path / "config.json").is_file()) else path
+
+    def __repr__(self) -> str:
+        parts = self.fixed | self.by_gpu | self.variables | {"objectives": self.objectives}
+        parts["constraints"] = self.constraints
+        return f"Study({', '.join(f'{name}={value!r}' for name, value in parts.items())})"
+
+    def _gpu_key(self, name: str) -> str:
+        return PREFILL + "gpu" if name.startswith(PREFILL) and self.values(PREFILL + "gpu") else "gpu"
+
+    def _setting(self, name: str) -> Setting:
+        known = SETTINGS[self.kind]
+        if name in known:
+            return known[name]
+        if any(name in other for other in SETTINGS.values()):
+            remedy = "Only a study with a global-batch-size is of training."
+        elif name.startswith("no_") and canonical(name[3:]) in known:
+            remedy = f"Write {flag(name[3:])} = false."
+        else:
+            nearest = difflib.get_close_matches(name, [*known, *_OWN_KEYS], n=1)
+            names = ", ".join(flag(each) for each in known if not each.startswith(PREFILL))
+            remedy = f"Did you mean {flag(nearest[0])}?" if nearest else f"Its settings are {names}."
+        raise InputError(f"{flag(name)} is not a setting of a {self.kind} study. {remedy}")
+
+    def _add(self, name: str, setting: Setting, value: Any) -> None:
+        def checked(value: Any) -> Any:
+            if name in ("goodput", "overlap") and _is_list(value):
+                value = ",".join(map(str, value))
+            return checked_value(name, setting, value, needs_unit=self.source is not None)
+
+        if isinstance(value, Range):
+            value = {key: getattr(value, key) for key in _RANGE_KEYS if getattr(value, key) is not None}
+        value = value.values if isinstance(value, Choices) else value
+        if isinstance(value, Mapping) and (not value or value.keys() & _RANGE_KEYS):
+            self.variables[name] = _range(name, setting, dict(value), checked)
+        elif isinstance(value, Mapping):
+            self.by_gpu[name] = {gpu: checked(each) for gpu, each in value.items()}
+        elif _is_list(value) and (name != "goodput" or any(map(_is_list, value))):  # That flag is repeated.
+            values = [checked(each) for each in value]
+            if not values or not all(isinstance(each, bool | int | float | str) for each in values):
+                raise InputError(f"{flag(name)} needs one choice or more, each a number, a name or a file's path.")
+            self.variables[name] = Choices(tuple(dict.fromkeys(values)))
+        else:
+            self.fixed[name] = checked(value)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | range | np.ndarray)
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Settings:
+    """Under canonical names, without the tables that only group them."""
+    named: Settings = {}
+    for key, value in settings.items():
+        name = canonical(prefix + key)
+        if name in ("prefill", "variables") and isinstance(value, Mapping):
+            inner = _flattened(value, PREFILL * (name == "prefill"))
+        else:
+            inner = {} if value is None else {name: value}
+        if twice := named.keys() & inner.keys():
+            raise InputError(f"{flag(min(twice))} is given twice. Keep one.")
+        named |= inner
+    return named
+
+
+def _range(name: str, setting: Setting, given: dict[str, Any], checked: Any) -> Range:
+    if setting.type not in (int, float):
+        raise InputError(f"{flag(name)} is not a number, so it has no range. Give a list of choices.")
+    if not {"min", "max"} <= given.keys() <= set(_RANGE_KEYS):
+        raise InputError(
+            f"The range of {flag(name)} has {', '.join(given) or 'no keys'}. "
+            "It needs min and max, and may have log, points and step."
+        )
+    given |= {key: checked(given[key]) for key in ("min", "max", "step") if key in given}
+    span = dataclasses.replace(Range(**given), integer=setting.type is int)
+    rules = [
+        (-math.inf < span.min < span.max < math.inf, "min must be below max, and both finite"),
+        (isinstance(span.log, bool), "log must be true or false"),
+        (not span.log or span.min > 0, "with log, min must be above 0"),
+        (
+            span.step is None or (span.max - span.min) / 2**53 < span.step <= span.max - span.min,
+            "step must be above 0, and at most max - min",
+        ),
+        (
+            span.points is None or (type(span.points) is int and 2 <= span.points <= MAX_POINTS),
+            f"points must be a whole number from 2 to {MAX_POINTS:,}",
+        ),
+    ]
+    for holds, rule in rules:
+        if not holds:
+            raise InputError(f"In the range of {flag(name)}, {rule}.")
+    return span
+
+
+def _metric(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def _objectives(maximize: Any, minimize: Any) -> tuple[Objective, ...]:
+    objectives = []
+    for metrics, is_maximized in (maximize, True), (minimize, False):
+        for metric in metrics if _is_list(metrics) else [] if metrics is None else [metrics]:
+            if not isinstance(metric, str) and not callable(metric):
+                raise InputError(f'{metric!r:.60} is not a metric. Name one, such as maximize = "request_goodput".')
+            objectives.append(Objective(_metric(metric) if isinstance(metric, str) else metric, is_maximized))
+    if len(objectives) > 2:
+        raise InputError("Give one objective, or two for a Pareto front. Make the others constraints.")
+    return tuple(objectives)
+
+
+def _constraints(constraints: Any) -> dict[str, Bound]:
+    example = "such as p99_ttft_ms = { max = 500 }"
+    if not isinstance(constraints, Mapping):
+        raise InputError(f"constraints must be a table of metrics with their bounds, {example}.")
+    bounds = {}
+    for metric, ends in constraints.items():
+        ends = ends._asdict() if isinstance(ends, Bound) else ends
+        if not isinstance(ends, Mapping) or not ends or not ends.keys() <= {"min", "max"}:
+            raise InputError(
+                f"The constraint on {metric} is {ends!r:.60}; give its min, its max or both, {example}. "
+                "Settings go above the [constraints] line."
+            )
+        bound = Bound(**{end: checked_value(f"{metric}.{end}", Setting(float), ends[end]) for end in ends})
+        if bound.min > bound.max or _metric(metric) in bounds:
+            raise InputError(f"Give one constraint on {metric}, with its min at most its max.")
+        bounds[_metric(metric)] = bound
+    return bounds

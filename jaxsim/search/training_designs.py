@@ -1,0 +1,221 @@
+"""Timing many training designs exactly, without a Python object for each."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import ArrayLike
+
+from jaxsim.errors import InputError
+from jaxsim.search.devices import over_rows, threads
+from jaxsim.search.layout_choice import Candidates, Network, fabric_of, fastest_layouts
+from jaxsim.search.outcomes import Columns, Index, Outcomes, groups, numbered
+from jaxsim.search.settings import (
+    JOB,
+    LAYOUT_FIELDS,
+    NETWORK,
+    PRICES,
+    SPEC,
+    Settings,
+    check_spec,
+    chosen,
+    gpu_of,
+    spec_fields,
+)
+from jaxsim.search.study import Study
+from jaxsim.specs.units import GIB
+from jaxsim.topology import FABRICS, Fabric, Prices, bill_of_materials, make_prices
+from jaxsim.topology.bill import check_price
+from jaxsim.topology.fabric import check_sizes, checked_link
+from jaxsim.training import RECOMPUTE, Job, training_job
+from jaxsim.training.iteration import utilizations
+from jaxsim.training.recipe import check_choice, overlap_of
+from jaxsim.training.search import too_large
+from jaxsim.training.space import code_of, layout_cases
+
+# Designs that differ only in these share a job, and a pass through compiled code.
+_COLUMNS = (*NETWORK, "fabric", *PRICES, *SPEC, *LAYOUT_FIELDS)
+_TASK_PLANS = 2**16  # That one thread takes at a time.
+
+
+def job_of(settings: Settings) -> Job:
+    """From `Study.settings`."""
+    given = chosen(settings, JOB)
+    if "overlap" in given:
+        given["overlap"] = overlap_of(given["overlap"])
+    gpu, spec = gpu_of(given["gpu"]), chosen(settings, SPEC)
+    for name, value in spec.items():
+        check_spec(gpu, name, value)
+    return training_job(**given | {"gpu": dataclasses.replace(gpu, **spec_fields(gpu, spec))})
+
+
+def layout_settings(settings: Settings) -> Settings:
+    """Those that `search` and `valid_layouts` take, under their names there."""
+    return {field: settings[name] for name, field in LAYOUT_FIELDS.items() if name in settings}
+
+
+def prices_of(settings: Settings) -> Prices:
+    return make_prices(**chosen(settings, PRICES.keys() - {"gpu_usd"}))
+
+
+def cluster_metrics(fabric: Fabric, prices: Prices, gpu_w: ArrayLike, gpu_usd: ArrayLike | None) -> dict[str, Any]:
+    """Dollars to buy and watts to run, elementwise and differentiably. The total cost needs a GPU's price."""
+    bill = bill_of_materials(fabric, prices)
+    total = {} if gpu_usd is None else {"total_cost_usd": bill.total_cost_usd + fabric.gpus * gpu_usd}
+    return total | {
+        "total_power_w": bill.total_power_w + fabric.gpus * jnp.asarray(gpu_w),
+        "network_cost_usd": bill.total_cost_usd,
+        "network_power_w": bill.total_power_w,
+        "nic_cost_usd": bill.cost_usd,
+        "nic_power_w": bill.power_w,
+        "hb_cost_usd": bill.hb_cost_usd,
+        "hb_power_w": bill.hb_power_w,
+        "switches": bill.switches,
+        "transceivers": bill.transceivers,
+    }
+
+
+def _bill(shared: Fabric, rows: tuple[Any, dict[str, Any]]) -> dict[str, Any]:
+    network, prices = rows[0], {name: row[0] for name, row in rows[1].items()}
+    gpu_w, gpu_usd = prices.pop("watts"), prices.pop("gpu_usd", None)
+    metrics = cluster_metrics(fabric_of(shared, network), Prices(**prices), gpu_w, gpu_usd)
+    return {name: values[None] for name, values in metrics.items()}
+
+
+class TrainingDesigns:
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self._job = functools.lru_cache(256)(self._new_job)
+        self._cases = functools.lru_cache(32)(self._new_cases)
+
+    def __call__(self, designs: Columns, count: int) -> Outcomes:
+        outcomes = Outcomes(count)
+        shaping = [name for name in designs if name not in _COLUMNS]
+        for index in groups([designs[name] for name in shaping], count):
+            key = tuple((name, designs[name][index[0]]) for name in shaping)
+            try:
+                job = self._job(key)
+            except InputError as error:
+                outcomes.refuse(index, str(error))
+                continue
+            columns = _defaults(job) | self.study.settings(dict(key), _COLUMNS)
+            columns = {
+                name: np.array([value], object if isinstance(value, str) else None) for name, value in columns.items()
+            }
+            columns = {name: np.broadcast_to(value, count) for name, value in columns.items()} | designs
+            _check(job, chosen(columns, _COLUMNS), index, outcomes)
+            tasks = self._tasks(key, columns, index[~outcomes.has_reason[index]], outcomes)
+            for done, metrics, fits, reasons in threads().map(functools.partial(_evaluate, job, columns), list(tasks)):
+                outcomes.record(done[fits], {name: values[fits] for name, values in metrics.items()})
+                outcomes.refuse(done[~fits], reasons)
+        return outcomes
+
+    def build(self, design: Mapping[str, Any]) -> tuple[Job, Settings, Prices]:
+        settings = self.study.settings(design)
+        return job_of(settings), layout_settings(settings), prices_of(settings)
+
+    def _new_job(self, key: Any) -> Job:
+        return job_of(self.study.settings(dict(key), JOB.keys() - _COLUMNS) | {"hb_domain_size": 1})
+
+    def _new_cases(self, key: Any, domain: int, count: int, fields: tuple[str, ...], codes: bytes) -> Any:
+        fixed = dict(zip(fields, np.frombuffer(codes, int).reshape(-1, count), strict=True))
+        return layout_cases(self._job(key).replace(hb_domain_size=domain), fixed, count)
+
+    def _tasks(
+        self, key: Any, columns: Columns, index: Index, outcomes: Outcomes
+    ) -> Iterator[tuple[Index, Candidates]]:
+        """Designs with their candidate layouts, in even parts. The designs that have none are refused."""
+        given = {field: columns[name] for name, field in LAYOUT_FIELDS.items() if name in columns}
+        waiting = [index[group] for group in groups([columns["hb_domain_size"][index]], len(index))]
+        while waiting:
+            index = waiting.pop()
+            case, examples = numbered([values[index] for values in given.values() if values.strides[0]], len(index))
+            codes = [_codes(field, values[index[examples]]) for field, values in given.items()]
+            domain = int(columns["hb_domain_size"][index[0]])
+            try:
+                cases = self._cases(key, domain, len(examples), tuple(given), np.array(codes, int).tobytes())
+            except InputError as error:  # Too many layouts to list at once.
+                if len(examples) == 1:
+                    outcomes.refuse(index, str(error))
+                else:
+                    waiting += [index[case < len(examples) // 2], index[case >= len(examples) // 2]]
+                continue
+            plans = np.bincount(cases.case, minlength=len(examples))
+            refusals = np.array([cases.refusals.get(number) for number in range(len(examples))], object)
+            has_none = plans[case] == 0
+            outcomes.refuse(index[has_none], refusals[case[has_none]])
+            index, case = index[~has_none], case[~has_none]
+            parts = min(-(-plans[case].sum() // _TASK_PLANS), len(index))
+            for part in np.array_split(np.arange(len(index)), parts) if parts else []:
+                yield index[part], Candidates(cases.grid, (plans.cumsum() - plans)[case[part]], plans[case[part]])
+
+
+def _codes(field: str, values: np.ndarray) -> np.ndarray:
+    return np.array([code_of(field, value) for value in values]) if values.dtype == object else values
+
+
+def _defaults(job: Job) -> Settings:
+    fabric, gpu = job.fabric, job.hardware.gpu
+    return {
+        "fabric": FABRICS[int(fabric.kind)],
+        "hb_domain_size": min(gpu.hb_domain_size, job.gpus),
+        "radix": int(fabric.radix),
+        "oversubscription": float(fabric.oversubscription),
+        **{f"{name}_bandwidth": float(getattr(fabric, name).bandwidth_bytes_per_s) for name in ("hb", "nic")},
+        **{f"{name}_latency": float(getattr(fabric, name).latency_s) for name in ("hb", "nic")},
+    }
+
+
+def _check(job: Job, columns: Columns, index: Index, outcomes: Outcomes) -> None:
+    """By the checks that one design gets, made on only a few of the values."""
+
+    def check(name: str, value: Any) -> None:
+        link, _, part = name.partition("_")
+        if name in LAYOUT_FIELDS:
+            code_of(LAYOUT_FIELDS[name], value)
+        elif name in SPEC:
+            check_spec(job.hardware.gpu, name, value)
+        elif name in PRICES:
+            check_price(name, value)
+        elif name == "fabric":
+            check_choice("--fabric", value, FABRICS)
+        elif part in ("bandwidth", "latency"):
+            checked_link(link, *((value, None) if part == "bandwidth" else (None, value)), 1, 0)
+
+    for name, values in columns.items():
+        outcomes.check(index, values, functools.partial(check, name))
+    domains, radixes = columns["hb_domain_size"], columns["radix"]
+    for group in groups([values[index] for values in (domains, radixes) if values.strides[0]], len(index)):
+        sizes = job.gpus, domains[index[group[0]]].item(), radixes[index[group[0]]].item()
+        outcomes.check(index[group], columns["oversubscription"], functools.partial(check_sizes, *sizes))
+
+
+def _evaluate(job: Job, columns: Columns, task: tuple[Index, Candidates]) -> tuple[Index, Columns, Any, Any]:
+    """The designs, their metrics, which of them fit in memory, and the others' reasons."""
+    index, candidates = task
+    gpu = job.hardware.gpu
+    spec = vars(gpu) | spec_fields(gpu, {name: columns[name][index] for name in SPEC if name in columns})
+    allowed_bytes = np.broadcast_to(spec["memory_bytes"] * job.recipe.gpu_memory_utilization, len(index))
+    kinds = sum(place * (columns["fabric"][index] == kind) for place, kind in enumerate(FABRICS))
+    network = np.array([kinds, np.full(len(index), job.gpus), *(columns[name][index] for name in Network._fields[2:])])
+    layouts, time_s, memory_bytes = fastest_layouts(job, candidates, network, spec, allowed_bytes)
+
+    prices = {name: columns[name][None, index] for name in PRICES if name in columns}
+    prices["watts"] = np.broadcast_to(spec["power_w"], (1, len(index)))
+    bill = {name: values[0] for name, values in over_rows(_bill, job.fabric, (network, prices)).items()}
+    mfu, hfu = utilizations(job, layouts.recompute, time_s * spec[f"{job.recipe.precision}_flops_per_s"])
+    metrics = {"iteration_s": time_s, "tokens_per_s": job.tokens / time_s, "mfu": mfu, "hfu": hfu}
+    metrics |= {"memory_gib": memory_bytes / GIB} | bill
+    metrics |= {name: np.rint(bill[name]).astype(int) for name in ("switches", "transceivers")}
+    metrics |= {name: getattr(layouts, field).astype(int) for name, field in LAYOUT_FIELDS.items()}
+    metrics["recompute"] = np.array(RECOMPUTE, object)[layouts.recompute]
+    metrics["sequence_parallel"] = layouts.sequence_parallel.astype(bool)
+
+    fits = memory_bytes <= allowed_bytes
+    sizes_gib = [np.round(size[~fits] / GIB, 1) for size in (memory_bytes, allowed_bytes)]
+    numbers, examples = numbered(sizes_gib, len(sizes_gib[0]))
+    reasons = np.array([too_large(job, *(size[row] for size in sizes_gib)) for row in examples], object)
+    return index, metrics, fits, reasons[numbers]
