@@ -13,6 +13,8 @@ from .errors import InputError as InputError
 from .search import Range as Range
 from .search import Study as Study
 from .search import read_study as read_study
+from .search import read_sweep as read_sweep
+from .search import sweep as sweep
 from .serving import Deployment as Deployment
 from .serving import Failure as Failure
 from .serving import Result as Result

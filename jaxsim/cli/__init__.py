@@ -20,6 +20,7 @@ COMMANDS = {
     "step": "Break one engine step's time down by operator.",
     "train": "Time a training iteration, and search its layouts.",
     "network": "Compare the cost and power of rail-only and Clos networks.",
+    "sweep": "Simulate a grid or samples of designs, to Parquet or CSV.",
     "fit": "Fit a cost file to kernel profiles.",
 }
 

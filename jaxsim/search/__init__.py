@@ -3,6 +3,8 @@
 from jaxsim.search.evaluator import Evaluator
 from jaxsim.search.study import Bound, Objective, Study
 from jaxsim.search.study_file import read_study
+from jaxsim.search.sweeping import sweep
+from jaxsim.search.tables import read_sweep
 from jaxsim.search.variables import Choices, Range
 
-__all__ = ["Bound", "Choices", "Evaluator", "Objective", "Range", "Study", "read_study"]
+__all__ = ["Bound", "Choices", "Evaluator", "Objective", "Range", "Study", "read_study", "read_sweep", "sweep"]

@@ -4,10 +4,14 @@ import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
 from jaxsim.errors import InputError
+from jaxsim.kernel.launch import batches_in_lockstep
+from jaxsim.search.batches import lanes_for
+from jaxsim.search.devices import cores
 from jaxsim.search.outcomes import Columns, Outcomes
 from jaxsim.search.serving_designs import ServingDesigns
 from jaxsim.search.settings import SETTINGS, checked_value, gpu_of
@@ -30,6 +34,8 @@ class Evaluator:
                 if isinstance(value, str):
                     load(study.resolved(name, value))
         self._designs = ServingDesigns(study, expected) if study.kind == "serving" else TrainingDesigns(study)
+        is_wide = study.kind == "serving" and batches_in_lockstep()
+        self.batch = max(cores(), jax.local_device_count() * (lanes_for(expected) if is_wide else 1))  # Keeps all busy.
 
     def __call__(self, designs: Any) -> pd.DataFrame:
         """`designs` is anything that makes a DataFrame with a column for each variable.
@@ -106,4 +112,4 @@ def _masked(values: np.ndarray, missing: np.ndarray) -> Any:
     """Whole numbers stay whole beside an invalid design's gaps."""
     if values.dtype.kind in "ib":
         return (pd.arrays.IntegerArray if values.dtype.kind == "i" else pd.arrays.BooleanArray)(values, missing)
-    return np.where(missing, None, values) if values.dtype == object else values  # type: ignore[call-overload]
+    return pd.array(np.where(missing, None, values), "string") if values.dtype == object else values  # type: ignore[call-overload]

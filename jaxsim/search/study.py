@@ -100,6 +100,12 @@ class Study:
         is_name = name.endswith(("model", "gpu")) and not value.endswith((".json", ".toml"))
         return value if is_name and not (name == "model" and (path / "config.json").is_file()) else path
 
+    def files(self) -> dict[str, Path]:
+        """Those that it names and that exist, by their names in it."""
+        names = (*self.fixed, *self.by_gpu, *self.variables)
+        paths = [(value, self.resolved(name, value)) for name in names for value in self.values(name)]
+        return {value: path for value, path in paths if isinstance(path, Path) and path.is_file()}
+
     def __repr__(self) -> str:
         parts = self.fixed | self.by_gpu | self.variables | {"objectives": self.objectives}
         parts["constraints"] = self.constraints

@@ -1,0 +1,77 @@
+"""What `jaxsim sweep` reports."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from jaxsim.report.document import Block, Headline, Report, Table
+from jaxsim.search import Study
+from jaxsim.specs.units import GIB
+
+_SHOWN = {
+    "serving": ("output_throughput", "request_goodput", "p99_ttft_ms", "p99_tpot_ms", "usd_per_million_tokens"),
+    "training": ("iteration_s", "mfu", "memory_gib", "network_cost_usd"),
+}
+_UNITS = {"bandwidth": (1e9, "GB/s"), "latency": (1e-6, "us"), "memory": (GIB, "GiB")}
+_MOST_REASONS = 5
+
+
+def sweep_report(
+    study: Study, table: pd.DataFrame, top: int = 20, output: Path | None = None, *, with_rows: bool = False
+) -> Report:
+    """The `top` designs of a sweep's table by the study's objective, or its first, and why others are invalid."""
+    reasons = table["reason"].value_counts().drop("", errors="ignore")
+    goals = [goal for goal in study.objectives if isinstance(goal.metric, str) and goal.metric in table]
+    ranking = table[[*dict.fromkeys(["feasible", *(goal.metric for goal in goals[:1])])]][table["reason"] == ""]
+    order = [False, *(not goal.maximize for goal in goals[:1])][: ranking.shape[1]]
+    best = table.loc[ranking.sort_values(list(ranking), ascending=order, kind="stable").index[:top]]
+    summary = {
+        "designs": len(table),
+        "valid": len(ranking),
+        "feasible": int(table["feasible"].sum()),
+        "resumed": table.attrs.get("resumed", 0),
+        "output": output and str(output),
+        "top": _records(best),
+        **({"rows": _records(table)} if with_rows else {}),
+    }
+    counts = {name.title(): f"{summary[name]:,}" for name in ("designs", "valid", "feasible")}
+    blocks: list[Block] = [Headline(counts)]
+    if len(best):
+        named = [*study.variables, *(goal.metric for goal in goals), *study.constraints, *_SHOWN[study.kind]]
+        shown = [name for name in dict.fromkeys(named + ["feasible"] * bool(study.constraints)) if name in table]
+        title = f"The best {len(best):,} by {goals[0].metric}" if goals else f"The first {len(best):,} that are valid"
+        cells = [[_cell(name, row[name]) for name in shown] for row in summary["top"]]
+        blocks.append(Table([_heading(name) for name in shown], cells, title, text_columns=0))
+    blocks += [f"{count:,} invalid: {reason}" for reason, count in reasons.head(_MOST_REASONS).items()]
+    if len(reasons) > _MOST_REASONS:
+        blocks.append(f"{reasons.iloc[_MOST_REASONS:].sum():,} invalid for other reasons.")
+    if summary["resumed"]:
+        blocks.append(f"Resumed after {summary['resumed']:,} designs.")
+    blocks.append(f"Wrote {output}." if output else "For every design and metric, give --output FILE.csv or .parquet.")
+    title = "{Designs} {kind} designs: {Valid} valid" + ", {Feasible} within the constraints" * bool(study.constraints)
+    return Report(title.format(kind=study.kind, **counts), blocks, summary)
+
+
+def _records(table: pd.DataFrame) -> list[dict[Any, Any]]:
+    """JSON has no NaN, and no infinity, which a request rate may be."""
+
+    def plain(value: Any) -> Any:
+        return None if pd.isna(value) else str(value) if value in (math.inf, -math.inf) else value
+
+    return [{name: plain(value) for name, value in row.items()} for row in table.to_dict("records")]
+
+
+def _heading(name: str) -> str:
+    _, unit = _UNITS.get(name.rpartition("_")[2], (1, ""))
+    return "\n".join([*name.split("_"), unit]).strip()
+
+
+def _cell(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if not isinstance(value, int | float):
+        return value or ""
+    value /= _UNITS.get(name.rpartition("_")[2], (1, ""))[0]
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
