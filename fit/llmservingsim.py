@@ -10,6 +10,7 @@ import yaml
 
 from jaxsim.costs import Provenance
 from jaxsim.errors import InputError
+from jaxsim.files import read_text
 from jaxsim.fit.measurements import Reading, attention_readings
 from jaxsim.fit.pack.usable import TOO_FAST
 from jaxsim.fit.peak import Peak
@@ -53,9 +54,10 @@ def _folder(path: Path) -> Path:
 
 
 def _read_meta(path: Path) -> dict[str, Any]:
+    text = read_text(path, "a profile's manifest")
     try:
-        meta = yaml.safe_load(path.read_text(encoding="utf-8"))
-    except (OSError, yaml.YAMLError, ValueError) as error:
+        meta = yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} is not YAML: {' '.join(str(error).split())}.") from error
     if not isinstance(meta, dict) or not all(isinstance(meta.get(key), str) for key in ("model", "hardware")):
         raise InputError(f"{path} must name the `model` and the `hardware`.")

@@ -8,6 +8,7 @@ import pandas as pd
 
 from jaxsim.costs import Provenance
 from jaxsim.errors import InputError
+from jaxsim.files import read_bytes
 from jaxsim.fit.table import S_PER_US, Table
 
 _START = "# nThread"  # Every version starts a run with this.
@@ -51,7 +52,8 @@ def read_nccl_tests(path: Path, provenance: Provenance) -> tuple[Table, set[str]
 
 def _runs(path: Path) -> list[_Run]:
     runs, name = [], None
-    for number, line in enumerate(path.read_text(encoding="utf-8-sig", errors="replace").splitlines(), start=1):
+    text = read_bytes(path, "a profile").decode("utf-8-sig", errors="replace")  # Any file in a folder comes here.
+    for number, line in enumerate(text.splitlines(), start=1):
         if named := _NAME.search(line):
             name = named[1]
         elif _START in line:

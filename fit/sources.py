@@ -115,8 +115,8 @@ def _format(path: Path) -> str:
     if "time_us" in columns:
         raise InputError(f"{path} looks like LLMServingSim's. Keep its own name, in a folder tpN beside meta.yaml.")
     raise InputError(
-        f"{path} is not a known profile: line 1 starts {','.join(columns)[:50]!r}. It must be the header, "
-        "with commas between columns such as time_stats.attn_prefill.median."
+        f"{path} is not a known profile: its header starts {','.join(columns)[:50]!r}. "
+        "It must name columns such as time_stats.attn_prefill.median."
     )
 
 

@@ -2,35 +2,47 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from jaxsim.costs import Provenance
 from jaxsim.errors import InputError
+from jaxsim.specs.names import nearest
+from jaxsim.tables import Cells, numbers, read_table
 
 S_PER_US = 1e-6
 S_PER_MS = 1e-3
 
 _LARGEST_SIZE = 2**40
+_EMPTY = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None"]
 
 
-def read_csv(path: Path, **options: Any) -> pd.DataFrame:
-    """Indexed by line number, with the header in lower case."""
-    try:
-        rows = pd.read_csv(path, skip_blank_lines=False, skipinitialspace=True, low_memory=False, **options)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. The profile needs this file.") from error
-    except ValueError as error:
-        raise InputError(
-            f"{path} is not a CSV table: {str(error).strip()}. Save it in UTF-8, with commas and the header on line 1."
-        ) from error
-    if not pd.api.types.is_integer_dtype(rows.index):  # pandas takes surplus cells for an index.
-        raise InputError(f"{path}, line 2: there are more cells than the header names. Put the header on line 1.")
-    rows.columns = rows.columns.str.strip().str.lower()
-    return rows.set_axis(rows.index + 2).dropna(how="all")
+def read_csv(path: Path, *, dtype: type[str] | None = None, nrows: int | None = None) -> pd.DataFrame:
+    """Any table, indexed by line number, with its names in snake case and its numbers as Python spells them.
+
+    A column is text unless all of it is numbers or truth values, or if `dtype` says so.
+    """
+    cells = read_table(path, "a table of measurements")
+    names = {name: re.sub(r"[\s()\[\]-]+", "_", cells.spelling[name].lower()).strip("_# ") for name in cells.columns}
+    if nrows == 0 or not len(cells):
+        return pd.DataFrame(columns=list(names.values()))
+    rows = pd.DataFrame({spelled: _column(cells, name, dtype is str) for name, spelled in names.items()})
+    return rows.set_axis(cells.lines.astype(int)).dropna(how="all")[:nrows]
+
+
+def _column(cells: Cells, name: str, as_text: bool) -> pd.Series:
+    stored = pd.concat([part.to_pandas() for part in cells.columns[name]], ignore_index=True)
+    text = stored.astype("string").replace(_EMPTY, None)
+    values = pd.Series(numbers(cells, name))
+    if not as_text and (values.notna() == text.notna()).all():
+        return values.astype(int) if values.abs().lt(2**53).all() and values.mod(1).eq(0).all() else values
+    if not as_text and text.str.lower().isin(["true", "false"]).all():
+        return text.str.lower().eq("true").astype(bool)
+    respelled = values.notna() & (pd.to_numeric(text, errors="coerce").astype(float).round(6) != values.round(6))
+    return text.mask(respelled, values.astype("string")).astype(object).where(text.notna(), math.nan)
 
 
 def leave_out(rows: pd.DataFrame, reason: str, provenance: Provenance) -> None:
@@ -71,17 +83,20 @@ class Table:
     def require_columns(self, wanted: Sequence[str]) -> None:
         for column in wanted:
             if (count := list(self.rows).count(column)) != 1:
+                hint = nearest(column, set(map(str, self.rows)) - set(wanted))
                 raise InputError(
                     f"{self.path} has {'more than one' if count else 'no'} column {column!r}. "
-                    f"Line 1 must name {', '.join(wanted)}, with commas between."
+                    f"{hint}Its header must name {', '.join(wanted)}."
                 )
 
     def require(self, column: str, good: pd.Series, expected: str) -> None:
         if not good.all():
             line = good.index.tolist()[good.argmin()]
             cell = self.rows[column][line]
+            is_units = line == self.rows.index[0] and not re.search(r"\d", "".join(map(str, self.rows.iloc[0])))
             raise InputError(
-                f"{self.path}, line {line}: {column} is '{'' if pd.isna(cell) else cell}'; it must be {expected}."
+                f"{self.path}, line {line}: {column} is {'' if pd.isna(cell) else str(cell)!r}; it must be {expected}."
+                + (" If this row holds units, remove it." if is_units else "")
             )
 
     def drop_untimed(self, *times: str) -> None:

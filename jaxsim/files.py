@@ -65,12 +65,16 @@ def check_is_text(opening: str, path: str | Path) -> None:
         )
 
 
-def read_text(path: str | Path, what: str) -> str:
+def read_bytes(path: str | Path, what: str) -> bytes:
     with opened(path, what) as stream:
         data = stream.read(MAX_DOCUMENT_BYTES + 1)
     if len(data) > MAX_DOCUMENT_BYTES:
         raise InputError(f"{path} holds over {MAX_DOCUMENT_BYTES:,} bytes, the limit for {what}. Give a smaller one.")
-    text = data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    return data
+
+
+def read_text(path: str | Path, what: str) -> str:
+    text = read_bytes(path, what).decode("utf-8-sig", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
     check_is_text(text[:1000], path)
     if not text or text.isspace():
         raise InputError(f"{path} is empty. Give {what}.")
@@ -131,7 +135,7 @@ def check_format(document: Any, source: str | Path, what: str, format_name: str,
         raise InputError(f"{source} is not {what}. Give one that jaxsim wrote.")
     if document.get("version") != version:
         raise InputError(
-            f"{source} has format version {document.get('version')}, and this jaxsim reads version {version}. "
+            f"{source} has format version {document.get('version')!r}, and this jaxsim reads version {version}. "
             "Upgrade jaxsim, or make the file again."
         )
 

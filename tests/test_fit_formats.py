@@ -153,7 +153,7 @@ def test_the_weights_are_those_that_the_file_timed(tmp_path):
         ("is_prefill", "maybe", "line 2: is_prefill is 'maybe'"),
         ("is_mixed_batch", True, "line 2: seq_lens is ''"),
         ("num_tensor_parallel_workers", 3, "line 2: num_tensor_parallel_workers is '3'"),
-        ("time_stats.attn_prefill.median", "1,5", "line 2: time_stats.attn_prefill.median is '1,5'"),
+        ("time_stats.attn_prefill.median", "1 ms", "line 2: time_stats.attn_prefill.median is '1 ms'"),
         ("measurement_type", "WALL", "line 2: measurement_type is 'WALL'"),
     ],
 )
@@ -164,7 +164,7 @@ def test_a_malformed_cell_is_refused_with_its_place(tmp_path, column, cell, mess
         read(files.write(tmp_path, attention=rows))
 
 
-def test_a_file_saved_by_a_spreadsheet_reads_the_same_or_names_the_cause(tmp_path):
+def test_a_file_saved_by_a_spreadsheet_reads_the_same(tmp_path):
     rows = files.attention()
     clean = read(files.write(tmp_path, attention=rows)).by_degree[1]
     saved = rows.rename(columns=lambda name: f" {name.upper()} ").replace(
@@ -173,9 +173,10 @@ def test_a_file_saved_by_a_spreadsheet_reads_the_same_or_names_the_cause(tmp_pat
     saved.to_csv(tmp_path / "attention.csv", index=False, encoding="utf-8-sig", lineterminator="\r\n\r\n")
     for family, each in read(tmp_path).by_degree[1].items():
         pd.testing.assert_frame_equal(each, clean[family])
-    rows.to_csv(tmp_path / "attention.csv", index=False, sep=";")
-    with pytest.raises(InputError, match="with commas"):
-        read(tmp_path)
+    rows.to_csv(tmp_path / "attention.csv", index=False, sep=";", decimal=",")
+    (tmp_path / "attention.csv").write_text("Attention times\n\n" + (tmp_path / "attention.csv").read_text())
+    for family, each in read(tmp_path).by_degree[1].items():
+        pd.testing.assert_frame_equal(each, clean[family])
 
 
 def test_a_model_or_gpu_that_no_file_names_is_asked_for(tmp_path):

@@ -45,7 +45,8 @@ LLAMA = load_model("Meta-Llama-3.1-8B")
 @pytest.fixture(autouse=True)
 def hub(monkeypatch):
     download = Mock(side_effect=OSError("Repository Not Found"))
-    monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(hf_hub_download=download))
+    module = SimpleNamespace(hf_hub_download=download, errors=SimpleNamespace(EntryNotFoundError=FileNotFoundError))
+    monkeypatch.setitem(sys.modules, "huggingface_hub", module)
     return download
 
 
@@ -89,7 +90,29 @@ def test_another_id_is_fetched_from_the_hub(hub, tmp_path):
     (tmp_path / "blob").write_text(json.dumps(CONFIG))
     hub.side_effect = lambda *_: str(tmp_path / "blob")
     assert load_model("someone/tiny") == dataclasses.replace(load_config(tmp_path, CONFIG), name="someone/tiny")
-    hub.assert_called_once_with("someone/tiny", "config.json")
+    assert [call.args[1] for call in hub.call_args_list] == ["config.json", "hf_quant_config.json"]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "precisions"),
+    [
+        ({"quant_algo": "FP8", "kv_cache_quant_algo": None}, ("fp8", "bf16")),
+        ({"quant_algo": "nvfp4", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}, ("nvfp4", "fp8")),
+    ],
+)
+def test_modelopt_says_beside_the_config_how_a_checkpoint_is_quantised(tmp_path, scheme, precisions):
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"producer": {}, "quantization": scheme}))
+    model = load_config(tmp_path, CONFIG)
+    assert (model.precision, model.kv_precision) == precisions
+
+
+def test_a_config_that_was_edited_by_hand_reads_the_same(tmp_path):
+    clean = load_config(tmp_path, CONFIG)
+    edited = CONFIG | {"tie_word_embeddings": "false", "hidden_size": float(CONFIG["hidden_size"])}
+    (tmp_path / "config.json").write_text(json.dumps(edited, indent=1), encoding="utf-8-sig", newline="\r\n")
+    assert load_model(tmp_path) == clean
+    with pytest.raises(InputError, match=r"num_hidden_layers is 1000000000000; .* limit of 4,096"):
+        load_config(tmp_path, CONFIG | {"num_hidden_layers": 10**12})
 
 
 @pytest.mark.parametrize("name", ["meta-llama/Llama-3.1-8B", "meta-llama/Meta-Llama-3.1-8B-Instruct", "LLAMA-3.1-8b"])
@@ -128,7 +151,7 @@ def test_a_config_that_cannot_be_modelled_says_why(tmp_path, change, message):
 @pytest.mark.parametrize("text", ["", "[1]", "{"])
 def test_a_file_that_is_no_config_is_named(tmp_path, text):
     (tmp_path / "config.json").write_text(text)
-    with pytest.raises(InputError, match=r"config\.json is not"):
+    with pytest.raises(InputError, match=r"config\.json is (empty|not a|cut short)"):
         load_model(tmp_path)
 
 
@@ -199,7 +222,8 @@ def test_a_spec_sheet_is_read_with_its_units(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "lacks memory and memory_bandwidth and bf16_tflops"),
+        ("# Nothing.", "lacks memory and memory_bandwidth and bf16_tflops"),
+        ("memory_bandwith = 1", "Did you mean memory_bandwidth"),
         ("memory =", "not TOML"),
         (SHEET + "tflops = 3", "tflops is not a key"),
         (SHEET + "hb_bandwidth = 450", "with its unit"),

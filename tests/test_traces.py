@@ -3,13 +3,20 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from jaxsim.errors import InputError
-from jaxsim.workload import read_trace
+from jaxsim.workload import generate, load_trace, read_trace
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 AZURE = HEADER + "2024-03-13 00:00:01.2500001,1200,30\n2024-03-12 23:59:59.5000000,7,0\n"
+BURSTGPT = """Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type
+5,ChatGPT,472,18,490,Conversation log
+45,ChatGPT,1087,0,1087,API log
+118,GPT-4,417,276,693,Conversation log
+"""
+BENCH = {"request_rate": 2.0, "input_lens": [10, 20, 30], "output_lens": [1, 0, 3]}
 
 
 @pytest.fixture
@@ -108,13 +115,81 @@ def test_the_block_size_follows_from_the_number_of_ids(read, prompts, option, bl
     assert read(with_ids(*prompts), block_size=option).prefixes.end_tokens[-1] == block_size
 
 
+def test_bailian_times_are_seconds_and_an_id_counts_only_after_the_same_ids(read):
+    turn = {"chat_id": 1, "parent_chat_id": -1, "input_length": 48}
+    lists = [[1, 2, 3], [1, 9, 3], [2, 3, 1]]
+    workload = read(jsonl(*(turn | {"timestamp": 1.5 * row, "hash_ids": ids} for row, ids in enumerate(lists))))
+    assert workload.arrival_s.tolist() == [0, 1.5, 3]
+    assert workload.prefixes.end_tokens[workload.prefixes.leaf].tolist() == [16, 16, 0]
+
+
+def test_burstgpt_failures_are_left_out_and_counted(read, tmp_path):
+    with pytest.warns(UserWarning, match="Left out 1 of the 3 rows .* failed"):
+        assert columns(read(BURSTGPT)) == ([5, 118], [472, 417], [18, 276])
+    assert list(load_trace(tmp_path / "trace").left_out.values()) == [1]
+
+
+@pytest.mark.parametrize("ids", [('"[1, 2, 3]"', '"[1, 2, 3, 7]"'), ("1|2|3", "1|2|3|7")])
+def test_vidur_times_are_seconds_and_its_ids_may_cover_the_output(read, ids):
+    header = "arrived_at,num_prefill_tokens,num_decode_tokens,block_hash_ids,block_size\n"
+    workload = read(header + "0.5,20,25,{},16\n2,60,1,{},16\n".format(*ids))
+    assert columns(workload) == ([0.5, 2], [20, 60], [25, 1])
+    assert workload.prefixes.end_tokens[workload.prefixes.leaf].tolist() == [20, 20]
+
+
+@pytest.mark.parametrize(
+    ("more", "arrival_s", "places"),
+    [
+        ({"start_times": [900.5, 0, 902]}, [0, 1.5], 0),
+        ({}, generate(3, 1, 1, request_rate=2).arrival_s[[0, 2]].tolist(), 0),
+        ({"start_times": [900.5, 901, 902], "request_rate": "inf", "max_concurrency": 2}, [0, 0], 2),
+    ],
+)
+def test_a_benchmark_is_replayed_at_its_own_times_or_else_its_own_rate(tmp_path, more, arrival_s, places):
+    (tmp_path / "result.json").write_text(json.dumps(BENCH | more, indent=1))
+    workload, left_out, _ = load_trace(tmp_path / "result.json")
+    assert columns(workload) == (arrival_s, [10, 30], [1, 3])
+    assert (workload.max_concurrency, list(left_out.values())) == (places, [1])
+
+
+@pytest.mark.parametrize(
+    ("name", "times", "unit"),
+    [
+        ("when", [1500, 0], "ms"),
+        ("when (ms)", [1500, 0], None),
+        ("whenUs", [1_700_000_001_500_000, 1_700_000_000_000_000], None),
+        ("when", pd.to_datetime(["2024-03-01 10:00:01.5", "2024-03-01 10:00:00.0"], utc=True), None),
+        ("when", pd.to_timedelta([1.5, 0], "s"), None),
+    ],
+)
+def test_a_frame_and_its_parquet_file_are_read_by_the_names_given(tmp_path, name, times, unit):
+    frame = pd.DataFrame({name: times, "a": [32, 40], "b": [3.0, 4.0], "h": [[2**63, 1], [2**63, 2, 3]]})
+    frame["h"] = frame.h.map(lambda ids: np.array(ids, np.uint64))
+    frame.to_parquet(tmp_path / "trace.parquet")
+    for source in (frame, frame.set_index(name), tmp_path / "trace.parquet"):
+        workload = read_trace(source, columns={"time": name, "input": "A", "output": "b", "ids": "h"}, time_unit=unit)
+        assert columns(workload) == ([1.5, 0], [32, 40], [3, 4])
+        assert workload.prefixes.end_tokens.tolist() == [0, 16]
+
+
+def test_hashes_that_differ_in_their_last_bit_stay_apart(read):
+    assert read(jsonl({"hash_ids": [2**64 - 1]}, {"hash_ids": [2**64 - 2]})).prefixes is None
+
+
+def test_lengths_without_times_arrive_at_a_given_rate(read):
+    workload = read("num_prefill_tokens,num_decode_tokens\n5,6\n7,8\n", request_rate=4)
+    assert columns(workload) == (generate(2, 1, 1, request_rate=4).arrival_s.tolist(), [5, 7], [6, 8])
+    with pytest.raises(InputError, match="has its own times"):
+        read(AZURE, request_rate=4)
+
+
 def test_a_line_without_ids_shares_nothing(read):
     tree = read(jsonl({"hash_ids": [7]}, {}, {"hash_ids": [7.0]})).prefixes
     assert tree.end_tokens[tree.leaf].tolist() == [40, 0, 40]
 
 
 def test_a_block_size_that_contradicts_the_ids_is_refused(read):
-    with pytest.raises(InputError, match=r"line 1: 2 hash_ids for 600 tokens do not fit a block size of 16"):
+    with pytest.raises(InputError, match=r"line 1: 2 ids for 600 tokens do not fit a block size of 16"):
         read(with_ids((600, 2)), block_size=16)
 
 
@@ -122,33 +197,44 @@ def test_a_block_size_that_contradicts_the_ids_is_refused(read):
     ("text", "message"),
     [
         (" \n", "is empty"),
-        ("a,b,c\n1,2,3\n", "not a known kind of trace"),
+        ("a,b,c\n1,2,3\n", "no column of arrival times.* It has a, b, c.* --trace-columns time=NAME"),
         (HEADER, "no rows"),
-        ("TIMESTAMP,ContextTokens\n", "line 1: .* 0 columns named GeneratedTokens"),
-        (HEADER.strip() + ",timestamp\n", "line 1: .* 2 columns named TIMESTAMP"),
+        ("TIMESTAMP,ContextTokens\n", "no column of output lengths"),
+        (HEADER.strip() + ",timestamp\n", "line 1: more than one column is named 'timestamp'"),
         ("2024-03-12 10:00:00,5,5\n" + AZURE, "line 1: .* above the header"),
         ("Title\n" + AZURE + "\n2024-03-13 00:00:02,-4,1", "line 6: the prompt length is -4"),
         (AZURE.replace(",30", ",2.5"), "line 2: the output length is 2.5"),
-        (AZURE.replace(",30", ","), "line 2: '' is not a token count"),
+        (AZURE.replace(",30", ","), "line 2: GeneratedTokens is empty"),
         (AZURE.replace("1200", "1,200"), "line 2: the row has 4 cells"),
         (AZURE.replace("1200", "1.000"), "line 2: .* thousands separator"),
         (AZURE[:-3], "line 3: the row has 2 cells"),
         (AZURE.replace(",30", ',"30'), "check the quotes"),
-        (dated("45364.25"), "line 2: .* not a date"),
+        (dated("45364.25"), "in what unit TIMESTAMP is.* a spreadsheet's days"),
         (dated("2024-03-12 10:00"), "line 2: .* with seconds"),
         (dated("2024-03-12 10:00:00", "2024-13-03 10:00:00"), "line 3: .* not valid"),
         (dated("13/03/2024 10:00:00", "03/14/2024 10:00:00"), "line 3: .* order of the dates above"),
         (dated("01/02/2024 10:00:00", "02/02/2024 10:00:00"), "line 3: .* ambiguous"),
         (dated("2024-03-12 10:00:00 CST"), "line 2: .* not valid"),
         (jsonl({}, {})[:-9], "line 2: .* not one whole JSON object"),
-        (json.dumps([{"timestamp": 0}], indent=1), "line 1: .* no array"),
-        ("\n" + jsonl({}, {"output_length": None}), "line 3: output_length is missing"),
-        (jsonl({}, {"timestamp": float("nan")}), "line 2: timestamp is NaN"),
-        (jsonl({"input_length": True}), "line 1: input_length is true"),
+        (json.dumps([{"timestamp": 0}], indent=1)[:-3], "is cut short"),
+        (AZURE.replace("GeneratedTokens", "GenratedTokens"), "Did you mean GenratedTokens"),
+        (AZURE.replace(HEADER, HEADER + ",tokens,tokens\n"), "line 2: .* holds units"),
+        ("id,arrival_s,isl,osl\n1,2,3,4\nTotal,2,3,4\n\n", "line 3: .* holds totals"),
+        ("arrival_s;isl;osl\n1.234;3;4\n", "line 2: arrival_s is '1.234'; .* thousands separator"),
+        ("arrival_s,time_ms,isl,osl\n1,2,3,4\n", "time_ms and arrival_s could each hold"),
+        ("timestamp,input_length,output_length\n5,3,4\n", "in what unit timestamp is.* --trace-time-unit"),
+        (BURSTGPT[:-26], "line 4: .* cut short"),
+        (BURSTGPT.replace(",18,", ",0,").replace(",276,", ",0,"), "failed when the trace was recorded"),
+        (json.dumps({"total_input_tokens": 5}), "--save-detailed"),
+        (json.dumps(BENCH | {"output_lens": [1]}), "output_lens must be a list with one number for each"),
+        (2 * (json.dumps(BENCH) + "\n"), "holds 2 benchmark results"),
+        ("\n" + jsonl({}, {"output_length": None}), "line 3: output_length is empty"),
+        (jsonl({}, {"timestamp": float("nan")}), "line 2: timestamp is 'NaN'"),
+        (jsonl({"input_length": True}), "line 1: input_length is 'True'"),
         (jsonl({}, {"timestamp": -5}), "line 2: the arrival time is -0.005"),
-        (jsonl({"timestamp": 1.7e9}), "line 1: .* Unix time in another unit"),
-        (jsonl({"timestamp": 1.7e15}), "line 1: .* Unix time in another unit"),
-        (jsonl({"chat_id": 1, "parent_chat_id": -1}), "Bailian"),
+        (jsonl({"timestamp": 1.7e9}), "line 1: .* Unix time in s"),
+        (jsonl({"timestamp": 1.7e15}), "line 1: .* Unix time in us"),
+        (jsonl({"chat_id": 1, "timestamp": 5}), "in what unit"),
         (jsonl({}, {"hash_ids": [1e19]}), "line 2: .* list of integers"),
         (with_ids((600, 2), (32, 2), (600, 2)), "line 2: .* no block size"),
         (with_ids((100, 6)), "any block size from 17 to 19.* --trace-block-size"),
@@ -163,7 +249,7 @@ def test_a_file_that_is_missing_or_not_text_is_refused(tmp_path):
     with pytest.raises(InputError, match="Cannot read"):
         read_trace(tmp_path / "trace")
     (tmp_path / "trace").write_text(AZURE, encoding="utf-16")
-    with pytest.raises(InputError, match="save it as UTF-8"):
+    with pytest.raises(InputError, match="Save it as UTF-8"):
         read_trace(tmp_path / "trace")
 
 
@@ -174,10 +260,11 @@ def test_a_file_that_is_missing_or_not_text_is_refused(tmp_path):
         ("AzureLLMInferenceTrace_code.csv", (8819, 3436, 2048, 28)),
         ("mooncake_conversation_first8000.jsonl", (8000, 2436, 12_396, 347)),
         ("mooncake_synthetic.jsonl", (3993, 1022, 15_325, 149)),
+        ("vllm_bench_detailed_2024.json", (621, 62, 112, 194)),  # The other 379 have no output.
     ],
 )
 def test_the_public_traces_have_their_known_count_span_and_mean_lengths(shared_data, name, summary):
-    workload = read_trace(shared_data / "traces" / name)
+    workload = load_trace(shared_data / "traces" / name).workload
     found = len(workload), workload.arrival_s.max(), workload.prompt_tokens.mean(), workload.output_tokens.mean()
     assert tuple(np.round(found)) == summary
 

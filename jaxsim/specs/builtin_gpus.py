@@ -45,7 +45,7 @@ BUILTIN_GPUS = {
 def load_gpu(name_or_path: str | Path) -> Gpu:
     """A spec sheet in a `.toml` file, or a built-in GPU. Case, separators, `_sxm` and `_server` are ignored."""
     name = str(name_or_path)
-    if name.endswith(".toml"):
+    if name.lower().endswith(".toml"):
         return read_sheet(Path(name))
     key = "".join(filter(str.isalnum, name.lower())).removesuffix("sxm").removesuffix("server")
     if key not in BUILTIN_GPUS:

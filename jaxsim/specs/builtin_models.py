@@ -1,11 +1,12 @@
 """Finding a model by name, path or Hugging Face id."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from jaxsim.errors import InputError
 from jaxsim.specs.model import ModelShape
-from jaxsim.specs.model_config import read_config, unsupported
+from jaxsim.specs.model_config import QUANT_CONFIG, read_config, unsupported
 from jaxsim.specs.names import suggest
 
 # Name, layers, hidden, heads, KV heads, head, intermediate, vocabulary, length[, experts, experts per token].
@@ -80,7 +81,7 @@ _PUBLISHERS = ("meta-llama", "mistralai", "qwen", "deepseek-ai", "moonshotai", "
 def load_model(name_or_path: str | Path) -> ModelShape:
     """A `config.json` or its folder; a built-in model, by its name or id in any case; or an id on Hugging Face."""
     name, path = str(name_or_path), Path(name_or_path)
-    if name.endswith(".json"):
+    if name.lower().endswith(".json"):
         return read_config(path)
     if name and (path / "config.json").is_file():
         return read_config(path / "config.json")
@@ -97,10 +98,12 @@ def load_model(name_or_path: str | Path) -> ModelShape:
     if isinstance(name_or_path, Path) or name.count("/") != 1 or name.startswith((".", "/")) or path.exists():
         raise InputError(f"Unknown model {name!r}. {remedy}")
 
-    from huggingface_hub import hf_hub_download  # Slow to import, and built-in models never need it.
+    from huggingface_hub import errors, hf_hub_download  # Slow to import, and built-in models never need it.
 
     try:
         config = hf_hub_download(name, "config.json")
+        with suppress(errors.EntryNotFoundError):  # Most models have none. It lands beside the config.
+            hf_hub_download(name, QUANT_CONFIG)
     except Exception as error:  # Its HTTP client's errors share no base with its own.
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"Cannot fetch the config.json of {name!r} from Hugging Face ({reason}). {remedy}") from error

@@ -1,12 +1,13 @@
 """Reading a user's spec sheet."""
 
-import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from jaxsim.errors import InputError
+from jaxsim.files import read_toml
 from jaxsim.specs.gpu import Gpu
+from jaxsim.specs.names import suggest
 from jaxsim.specs.units import parse_bandwidth, parse_duration, parse_size
 
 
@@ -35,18 +36,12 @@ _WANTED = {str: "text in quotes, with its unit if it has one", int: "a whole num
 
 
 def read_sheet(path: Path) -> Gpu:
-    try:
-        sheet = tomllib.loads(path.read_text(encoding="utf-8"))
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror}. Give --gpu a built-in name or a spec sheet."
-        ) from error
-    except ValueError as error:
-        raise InputError(f"{path} is not TOML: {error}.") from error
+    sheet = read_toml(path, "a spec sheet, or a built-in GPU's name")
+    sheet = {key.lower().replace("-", "_"): value for key, value in sheet.items()}
     fields: dict[str, Any] = {"name": path.stem}
     for key, value in sheet.items():
         if key not in _KEYS:
-            raise InputError(f"{path}: {key} is not a key of a spec sheet. The keys are {', '.join(_KEYS)}.")
+            raise InputError(f"{path}: {key} is not a key of a spec sheet. {suggest(key, _KEYS, 'The keys')}")
         field, types, convert = _KEYS[key]
         if type(value) not in types:
             raise InputError(f"{path}: {key} is {value!r}; give {_WANTED[types[-1]]}.")

@@ -1,14 +1,19 @@
 """Reading a Hugging Face `config.json`, and refusing by name what is not modelled."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from jaxsim.errors import InputError
+from jaxsim.files import read_json
 from jaxsim.specs.model import ModelShape
+from jaxsim.specs.names import nearest
 from jaxsim.specs.quantization_config import precisions
 
 Config = dict[str, Any]
+
+MAX_LAYERS = 4096
+MAX_SIZE = 2**31 - 1
+QUANT_CONFIG = "hf_quant_config.json"  # Where older ModelOpt checkpoints say how they are quantised.
 
 # Other architectures may use the same keys for different layers (an ungated MLP, say), so they are not guessed at.
 _WITH_QK_NORM = ("qwen3", "qwen3_moe", "minimax_m2")
@@ -20,24 +25,46 @@ _MODEL_TYPES = (
 
 def read_config(path: Path, name: str | None = None) -> ModelShape:
     """The model is called `name`, or else after the file or its folder."""
-    try:
-        config = json.loads(path.read_text(encoding="utf-8"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Give a model's config.json or its folder.") from error
-    except ValueError as error:
-        raise InputError(f"{path} is not JSON: {error}.") from error
+    config = read_json(path, "a model's config.json")
     try:
         text_config = config.get("text_config") or {}
-        config = {key: value for part in (config, text_config) for key, value in part.items() if value is not None}
+        config = {key.lower(): _plain(value) for key, value in (config | _given(text_config)).items()}
+        config = _given(config)
+        _check_sizes(config, path)
+        if "quantization_config" not in config and (beside := path.with_name(QUANT_CONFIG)).is_file():
+            scheme = read_json(beside, "ModelOpt's description of a checkpoint")
+            config["quantization_config"] = scheme.get("quantization", scheme)
         if features := _unsupported_features(config):
             raise unsupported(name or str(path), ", ".join(features))
         return _shape(name or (path.absolute().parent.name if path.name == "config.json" else path.stem), config)
     except NotImplementedError as error:
         raise unsupported(name or str(path), str(error)) from error
     except KeyError as error:
-        raise InputError(f"{path} has no {error}. Give the model's Hugging Face config.json.") from error
-    except (TypeError, AttributeError, ArithmeticError) as error:
+        hint = nearest(str(error.args[0]), config, likeness=0.85)
+        raise InputError(f"{path} has no {error}. {hint}Give the model's Hugging Face config.json.") from error
+    except InputError:
+        raise
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise InputError(f"{path} is not a Hugging Face model config: {error}.") from error
+
+
+def _given(config: Config) -> Config:
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str):  # "false" would count as true.
+        word = value.strip().lower()
+        return int(word) if word.isdecimal() and len(word) < 20 else {"true": True, "false": False}.get(word, word)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _check_sizes(config: Config, path: Path) -> None:
+    for key, value in config.items():
+        most = MAX_LAYERS if key == "num_hidden_layers" else MAX_SIZE
+        is_size = key.endswith(("_size", "_layers", "_heads", "_dim", "_experts", "_rank", "_embeddings"))
+        if is_size and isinstance(value, int | float) and not value <= most:
+            raise InputError(f"{path}: {key} is {value}; give a whole number, up to the limit of {most:,}.")
 
 
 def unsupported(name: str, features: str) -> InputError:

@@ -4,9 +4,14 @@ import difflib
 from collections.abc import Iterable
 
 
-def suggest(name: str, known: Iterable[str], label: str = "Built in") -> str:
-    """A sentence or two: the nearest of the `known` names, if any is near, and all of them under `label`."""
+def nearest(name: str, known: Iterable[str], likeness: float = 0.5) -> str:
+    """A question that names the nearest of the `known` names, or nothing if none is near."""
     spelling = {each.lower(): each for each in known}
-    nearest = difflib.get_close_matches(name.lower(), spelling, n=1, cutoff=0.5)
-    guess = f"Did you mean {spelling[nearest[0]]}? " if nearest else ""
-    return f"{guess}{label}: {', '.join(spelling.values())}."
+    found = difflib.get_close_matches(name.lower(), spelling, n=1, cutoff=likeness)
+    return f"Did you mean {spelling[found[0]]}? " if found else ""
+
+
+def suggest(name: str, known: Iterable[str], label: str = "Built in") -> str:
+    """A sentence or two: the `nearest` of the `known` names, and all of them under `label`."""
+    names = list(dict.fromkeys(known))
+    return f"{nearest(name, names)}{label}: {', '.join(names)}."

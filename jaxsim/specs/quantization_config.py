@@ -16,13 +16,17 @@ def precisions(config: dict[str, Any] | None, has_experts: bool) -> tuple[Precis
     only_experts = any("self_attn" in name and "norm" not in name for name in ignored)
     if only_experts and not has_experts:
         raise NotImplementedError("quantised MLPs beside 16-bit attention in a model without experts")
-    has_fp8_cache = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
+    if (cache := str(config.get("kv_cache_quant_algo") or "none").upper()) not in ("NONE", "FP8"):
+        raise NotImplementedError(f"a KV cache in {cache}")
+    has_fp8_cache = config.get("kv_cache_scheme") or cache == "FP8"
     return "bf16" if only_experts else stored, stored if has_experts else "bf16", "fp8" if has_fp8_cache else "bf16"
 
 
 def _weights(config: dict[str, Any]) -> Precision:
-    match config:
-        case {"quant_method": "fp8" | "fbgemm_fp8"} | {"quant_algo": "FP8"}:
+    match config | {"quant_algo": str(config.get("quant_algo")).upper()}:
+        case {"quant_algo": "FP8_PB_WO"}:
+            return "fp8_block"
+        case {"quant_method": "fp8" | "fbgemm_fp8"} | {"quant_algo": "FP8" | "FP8_PER_CHANNEL_PER_TOKEN"}:
             return "fp8_block" if config.get("weight_block_size") else "fp8"
         case {"quant_method": "mxfp4"}:
             return "mxfp4"

@@ -1,16 +1,16 @@
 """The tree of the prompt tokens that requests have in common."""
 
 from array import array
-from collections.abc import Sequence
-from itertools import compress, count, pairwise
-from operator import ne
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, UInt
 
 # Columns are built as NumPy arrays, which compiles nothing, and become JAX's under a transformation.
 Column = Array | np.ndarray
+
+_PAIRS_AT_ONCE = 2**16
+_IDS_AT_ONCE = 2**20
 
 
 class PrefixTree(eqx.Module):
@@ -27,20 +27,23 @@ class PrefixTree(eqx.Module):
 
 
 def tree_from_ids(
-    prefix_ids: Sequence[array], tokens_per_id: int, prompt_tokens: Int[np.ndarray, " requests"]
+    ids: UInt[np.ndarray, " ids"],
+    id_counts: Int[np.ndarray, " requests"],
+    tokens_per_id: int,
+    prompt_tokens: Int[np.ndarray, " requests"],
 ) -> PrefixTree | None:
     """Two prompts are equal as far as all their ids are, and no further than the shorter one."""
-    prompts = [
-        (ids[: -(-tokens // tokens_per_id)], min(tokens, len(ids) * tokens_per_id))
-        for ids, tokens in zip(prefix_ids, prompt_tokens.tolist(), strict=True)
-    ]
+    counts = np.minimum(id_counts, -(-prompt_tokens // tokens_per_id)).astype(np.int64)
+    if (counts < id_counts).any():
+        ids = ids[np.repeat(np.tile([True, False], len(counts)), np.stack([counts, id_counts - counts], 1).ravel())]
+    starts = np.append(0, np.cumsum(counts))
+    tokens = np.minimum(prompt_tokens, counts * tokens_per_id)
     # In sorted order a prompt shares most with a neighbour, and every node ends where two neighbours part.
-    order = sorted(range(len(prompts)), key=prompts.__getitem__)
-    parent, end_tokens, path = [0], [0], [0]
-    forks = [0]
-    for (ids, tokens), (next_ids, next_tokens) in pairwise(map(prompts.__getitem__, order)):
-        equal_ids = next(compress(count(), map(ne, ids, next_ids)), len(ids))
-        shared_tokens = min(equal_ids * tokens_per_id, tokens, next_tokens)
+    order = _sorted_order(ids, starts, tokens)
+    shared = np.minimum(tokens[order[:-1]], tokens[order[1:]])
+    shared = np.minimum(shared, _equal_ids(ids, starts[order], counts[order]) * tokens_per_id)
+    parent, end_tokens, forks, path = array("i", [0]), array("i", [0]), array("i", [0]), [0]
+    for shared_tokens in shared.data:
         below = 0
         while end_tokens[path[-1]] > shared_tokens:
             below = path.pop()
@@ -51,10 +54,45 @@ def tree_from_ids(
             if below:
                 parent[below] = path[-1]
         forks.append(path[-1])
-    ends, before, after = np.array(end_tokens), np.array(forks), np.array([*forks[1:], 0])
+    ends, before = np.array(end_tokens), np.array(forks)
+    after = np.append(before[1:], np.int32(0))
     leaf = np.empty_like(before)
     leaf[order] = np.where(ends[before] > ends[after], before, after)
     return _finish(np.array(parent), ends, leaf, prompt_tokens)
+
+
+def _sorted_order(
+    ids: UInt[np.ndarray, " ids"], starts: Int[np.ndarray, " requests+1"], tokens: Int[np.ndarray, " requests"]
+) -> UInt[np.ndarray, " requests"]:
+    """By the bytes of the ids, and then by length."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    buffers = [None, pa.py_buffer(starts * ids.itemsize), pa.py_buffer(ids)]
+    prompts = {
+        "ids": pa.Array.from_buffers(pa.large_binary(), len(tokens), buffers),
+        "tokens": pa.Array.from_buffers(pa.int64(), len(tokens), [None, pa.py_buffer(tokens)]),
+    }
+    table = pa.RecordBatch.from_arrays(list(prompts.values()), list(prompts))
+    return np.from_dlpack(pc.sort_indices(table, [(name, "ascending") for name in prompts]))
+
+
+def _equal_ids(
+    ids: UInt[np.ndarray, " ids"], starts: Int[np.ndarray, " requests"], counts: Int[np.ndarray, " requests"]
+) -> Int[np.ndarray, " requests-1"]:
+    """How many leading ids each prompt has in common with the next."""
+    equal = np.minimum(counts[:-1], counts[1:])
+    for first in range(0, len(equal), _PAIRS_AT_ONCE):
+        pairs, compared = np.arange(first, min(first + _PAIRS_AT_ONCE, len(equal))), 0
+        while len(pairs := pairs[equal[pairs] > compared]):
+            # Most pairs part early, so the window starts narrow.
+            window = np.arange(compared, compared + min(compared + 2, _IDS_AT_ONCE // len(pairs)))
+            places = np.minimum(window, equal[pairs, None] - 1)
+            differs = ids[starts[pairs, None] + places] != ids[starts[pairs + 1, None] + places]
+            parted = differs.any(axis=1)
+            equal[pairs[parted]] = compared + differs.argmax(axis=1)[parted]
+            compared += len(window)
+    return equal
 
 
 def tree_from_groups(
@@ -67,9 +105,11 @@ def tree_from_groups(
     return _finish(np.zeros_like(end_tokens), end_tokens, leaf, prompt_tokens)
 
 
-def tree_of_first(tree: PrefixTree, prompt_tokens: Int[np.ndarray, " first"]) -> PrefixTree | None:
-    """What the first requests, whose prompt lengths are given, share among themselves."""
-    parent, leaf = np.asarray(tree.parent), np.asarray(tree.leaf)[: len(prompt_tokens)]
+def tree_of_some(
+    tree: PrefixTree, rows: Int[np.ndarray, " some"], prompt_tokens: Int[np.ndarray, " some"]
+) -> PrefixTree | None:
+    """What these requests, whose prompt lengths are given, share among themselves."""
+    parent, leaf = np.asarray(tree.parent), np.asarray(tree.leaf)[rows]
     sharers = np.bincount(leaf, minlength=len(parent))
     for node in range(len(parent) - 1, 0, -1):
         sharers[parent[node]] += sharers[node]
@@ -91,7 +131,7 @@ def _finish(
     """Split the last token off wholly shared prompts, and number parents before their children."""
     if len(parent) == 1:
         return None
-    last = np.unique(leaf[end_tokens[leaf] == prompt_tokens])
+    last = np.flatnonzero(np.bincount(leaf[end_tokens[leaf] == prompt_tokens]))
     split = last[end_tokens[last] - end_tokens[parent[last]] > 1]
     added = len(parent) + np.arange(len(split))
     parent, end_tokens = np.append(parent, parent[split]), np.append(end_tokens, end_tokens[split] - 1)

@@ -22,7 +22,7 @@ from jaxsim.workload.limits import (
     checked_tokens,
     whole_number,
 )
-from jaxsim.workload.prefix_tree import Column, PrefixTree, tree_from_ids, tree_of_first
+from jaxsim.workload.prefix_tree import Column, PrefixTree, tree_from_ids, tree_of_some
 
 
 class Workload(eqx.Module):
@@ -58,10 +58,13 @@ class Workload(eqx.Module):
 
     def head(self, count: int) -> "Workload":
         """The first `count` requests, or all if there are fewer. Call it outside `jit`."""
-        count = whole_number("The number of requests", count, 1, MAX_REQUESTS)
-        first = make_workload(self.arrival_s[:count], self.prompt_tokens[:count], self.output_tokens[:count])
-        prefixes = self.prefixes and tree_of_first(self.prefixes, np.asarray(first.prompt_tokens))
-        return replace(first, prefixes=prefixes, max_concurrency=self.max_concurrency)
+        return self.select(np.arange(min(whole_number("The number of requests", count, 1, MAX_REQUESTS), len(self))))
+
+    def select(self, rows: Int[np.ndarray, " chosen"]) -> "Workload":
+        """The requests with these indices. Call it outside `jit`."""
+        chosen = make_workload(self.arrival_s[rows], self.prompt_tokens[rows], self.output_tokens[rows])
+        prefixes = self.prefixes and tree_of_some(self.prefixes, rows, np.asarray(chosen.prompt_tokens))
+        return replace(chosen, prefixes=prefixes, max_concurrency=self.max_concurrency)
 
 
 def make_workload(
@@ -89,22 +92,24 @@ def make_workload(
     if prefix_ids is not None:
         if tokens_per_id is None:
             raise InputError("prefix_ids needs tokens_per_id, the number of prompt tokens that each id stands for.")
-        packed = [packed_ids(ids, row, name_row) for row, ids in enumerate(prefix_ids)]
-        prefixes = tree_from_ids(packed, whole_number("tokens_per_id", tokens_per_id, 1, MAX_TOKENS), prompts)
+        tokens_per_id = whole_number("tokens_per_id", tokens_per_id, 1, MAX_TOKENS)
+        prefixes = tree_from_ids(*_end_to_end(prefix_ids, name_row), tokens_per_id, prompts)
     in_order = np.all(arrivals_s[:-1] <= arrivals_s[1:])
     send_order = None if in_order else np.argsort(arrivals_s, kind="stable").astype(np.int32)
     workload = Workload(arrivals_s, prompts, outputs, send_order, prefixes, np.array(0, np.int32))
     return workload if max_concurrency is None else workload.closed_loop(max_concurrency)
 
 
-def packed_ids(ids: Iterable[int], row: int, name_row: NameRow) -> array:
-    """Eight bytes an id, which holds signed and unsigned 64-bit hashes alike."""
-    if isinstance(ids, array) and ids.typecode == "Q":
-        return ids
-    try:
-        return array("Q", [_integer(prefix_id) % 2**64 for prefix_id in ids])
-    except TypeError:
-        raise InputError(f"{name_row(row)}: the prefix ids are {ids!r:.60}; give a list of integers.") from None
+def _end_to_end(prefix_ids: Sequence[Iterable[int]], name_row: NameRow) -> tuple[np.ndarray, np.ndarray]:
+    """All the ids, in eight bytes each, which holds signed and unsigned hashes alike; and each request's count."""
+    packed, ends = array("Q"), [0]
+    for row, ids in enumerate(prefix_ids):
+        try:
+            packed.extend([_integer(prefix_id) % 2**64 for prefix_id in ids])
+        except TypeError:
+            raise InputError(f"{name_row(row)}: the prefix ids are {ids!r:.60}; give a list of integers.") from None
+        ends.append(len(packed))
+    return np.array(packed, np.uint64), np.diff(ends)
 
 
 def _integer(value: Any) -> int:

@@ -1,34 +1,96 @@
-"""Opening a trace file and handing it to the reader of its format."""
+"""Reading a trace, with an account of what was left out of it or assumed."""
 
-import re
-from itertools import chain
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from jaxsim.errors import InputError
-from jaxsim.workload.azure import read_azure
-from jaxsim.workload.mooncake import read_mooncake
+from jaxsim.files import opened
+from jaxsim.workload.bench import bench_workload, has_arrivals, read_bench
 from jaxsim.workload.requests import Workload
-from jaxsim.workload.rows import is_blank_or_comment
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_FAILED = "failed when the trace was recorded (0 output tokens)"
 
 
-def read_trace(path: str | Path, block_size: int | None = None) -> Workload:
-    """Read an Azure CSV or a Mooncake JSONL trace, keeping the file's order.
+class Trace(NamedTuple):
+    workload: Workload
+    left_out: dict[str, int]  # Rows, by the reason.
+    notes: list[str]  # A sentence for each reason, and for each assumption.
 
-    `block_size` is the tokens per entry of Mooncake's `hash_ids`, needed only if their counts leave it open.
+
+def read_trace(
+    source: "str | Path | pd.DataFrame",
+    block_size: int | None = None,
+    *,
+    columns: Mapping[str, str] | None = None,
+    time_unit: str | None = None,
+    request_rate: float | None = None,
+) -> Workload:
+    """The requests in a CSV, JSON lines or Parquet file, a `vllm bench serve` result or a DataFrame, in its order.
+
+    Give only what the trace leaves open: `columns` names those for "time", "input", "output" and "ids"; `time_unit` is
+    "s", "ms", "us" or "ns"; `block_size` is the tokens per id; and `request_rate` draws Poisson arrivals for a table
+    that has no times. A warning tells of rows left out, which `load_trace` returns instead.
     """
-    try:
-        with Path(path).open(encoding="utf-8-sig") as file:
-            opening = []
-            for line in file:
-                opening.append(line)
-                if not is_blank_or_comment(line):
-                    break
-            else:
-                raise InputError(f"{path} is empty; give an Azure CSV or a Mooncake JSONL trace.")
-            if re.match(r"\s*(\[\s*)?(\{|$)", line):
-                return read_mooncake(chain(opening, file), str(path), block_size)
-            return read_azure(chain(opening, file), str(path))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path of the trace.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Unpack it if it is compressed, or save it as UTF-8.") from error
+    trace = load_trace(source, block_size, columns=columns, time_unit=time_unit, request_rate=request_rate)
+    for note in trace.notes:
+        warnings.warn(note, stacklevel=2)
+    return trace.workload
+
+
+def load_trace(
+    source: "str | Path | pd.DataFrame",
+    block_size: int | None = None,
+    *,
+    columns: Mapping[str, str] | None = None,
+    time_unit: str | None = None,
+    request_rate: float | None = None,
+) -> Trace:
+    """`read_trace`, together with the rows that it leaves out."""
+    name = str(source) if isinstance(source, str | Path) else "the DataFrame"
+    if isinstance(source, str | Path) and _is_bench(Path(source)):
+        if columns or time_unit or request_rate is not None:
+            raise InputError(f"{name} is a benchmark's result, which fixes its columns and pace. Use --rate-scale.")
+        workload, notes = _bench(name)
+        has_failures = True
+    else:
+        import pyarrow as pa  # Generated loads never need it.
+
+        from jaxsim.workload.trace_table import table_workload
+
+        workload, has_failures = table_workload(source, block_size, columns or {}, time_unit, request_rate)
+        notes = []
+        pa.default_memory_pool().release_unused()
+    failed = int(np.count_nonzero(workload.output_tokens == 0)) if has_failures else 0
+    if not failed:
+        return Trace(workload, {}, notes)
+    if failed == len(workload):
+        raise InputError(f"Every request of {name} {_FAILED}. Give a trace with some that completed.")
+    notes.append(f"Left out {failed:,} of the {len(workload):,} rows of {name}: they {_FAILED}.")
+    return Trace(workload.select(np.flatnonzero(workload.output_tokens)), {_FAILED: failed}, notes)
+
+
+def _is_bench(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with opened(path, "a trace") as stream:
+        opening = stream.read(2**16)
+    is_json = b"{" in opening[:1000] and b'":' in opening
+    return is_json and any(key in opening for key in (b'"input_lens"', b'"output_lens"', b'"total_input_tokens"'))
+
+
+def _bench(path: str) -> tuple[Workload, list[str]]:
+    result, *others = read_bench(path)
+    if others:
+        raise InputError(f"{path} holds {len(others) + 1} benchmark results. Keep the line of one.")
+    workload = bench_workload(result, path)
+    if has_arrivals(result):
+        return workload, []
+    limit = f", at most {places} at a time" if (places := int(workload.max_concurrency)) else ""
+    return workload, [f"The requests of {path} are sent at its request_rate of {result['request_rate']}{limit}."]
