@@ -22,7 +22,7 @@ from jaxsim.errors import InputError
 from jaxsim.fit.table import read_csv
 from jaxsim.specs import load_gpu, load_model, parse_bandwidth
 from jaxsim.tables import text
-from jaxsim.workload import load_trace, make_workload, read_trace
+from jaxsim.workload import make_workload, read_trace
 
 SEEDED = settings(
     max_examples=120,
@@ -138,17 +138,17 @@ def test_json_lines_share_the_prefixes_of_their_ids(tmp_path, monkeypatch, lists
 CONFIG = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
 CONFIG |= {"intermediate_size": 128, "vocab_size": 100, "max_position_embeddings": 512}
 SAMPLES = [
-    ("trace.csv", VIDUR, load_trace),
+    ("trace.csv", VIDUR, read_trace),
     (
         "trace.csv",
         b"TIMESTAMP,ContextTokens,GeneratedTokens\n13.3.2024 0:00:01,12,3\n13.3.2024 0:00:02,1,2",
-        load_trace,
+        read_trace,
     ),
-    ("trace.jsonl", MOONCAKE, load_trace),
+    ("trace.jsonl", MOONCAKE, read_trace),
     (
         "trace.json",
         b'{"request_rate": 2, "input_lens": [1, 2], "output_lens": [3, 4], "start_times": [5, 6]}',
-        load_trace,
+        read_trace,
     ),
     ("profile.csv", b"layer,tokens,time_us\nmlp,1,2.5\nmlp,2,3.5\n", read_csv),
     ("config.json", json.dumps(CONFIG).encode(), load_model),
@@ -157,6 +157,7 @@ SAMPLES = [
 JUNK = [b"", b"-", b'"', b",", b";", b"\n", b"[", b"]", b"{", b"null", b"NaN", b"e999", b"0" * 25, b"\xff", b"\0", b"."]
 
 
+@pytest.mark.filterwarnings("ignore::jaxsim.InputNote")
 @settings(SEEDED, max_examples=600)
 @given(
     st.sampled_from(SAMPLES),

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxsim.errors import InputError
-from jaxsim.workload import generate, load_trace, read_trace
+from jaxsim.errors import InputError, InputNote
+from jaxsim.workload import generate, read_trace
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 AZURE = HEADER + "2024-03-13 00:00:01.2500001,1200,30\n2024-03-12 23:59:59.5000000,7,0\n"
@@ -123,10 +123,10 @@ def test_bailian_times_are_seconds_and_an_id_counts_only_after_the_same_ids(read
     assert workload.prefixes.end_tokens[workload.prefixes.leaf].tolist() == [16, 16, 0]
 
 
-def test_burstgpt_failures_are_left_out_and_counted(read, tmp_path):
-    with pytest.warns(UserWarning, match="Left out 1 of the 3 rows .* failed"):
+def test_burstgpt_failures_are_left_out_and_counted(read):
+    with pytest.warns(InputNote, match="Left out 1 of the 3 rows .* failed") as notes:
         assert columns(read(BURSTGPT)) == ([5, 118], [472, 417], [18, 276])
-    assert list(load_trace(tmp_path / "trace").left_out.values()) == [1]
+    assert list(notes[0].message.left_out.values()) == [1]
 
 
 @pytest.mark.parametrize("ids", [('"[1, 2, 3]"', '"[1, 2, 3, 7]"'), ("1|2|3", "1|2|3|7")])
@@ -147,9 +147,10 @@ def test_vidur_times_are_seconds_and_its_ids_may_cover_the_output(read, ids):
 )
 def test_a_benchmark_is_replayed_at_its_own_times_or_else_its_own_rate(tmp_path, more, arrival_s, places):
     (tmp_path / "result.json").write_text(json.dumps(BENCH | more, indent=1))
-    workload, left_out, _ = load_trace(tmp_path / "result.json")
+    with pytest.warns(InputNote) as notes:
+        workload = read_trace(tmp_path / "result.json")
     assert columns(workload) == (arrival_s, [10, 30], [1, 3])
-    assert (workload.max_concurrency, list(left_out.values())) == (places, [1])
+    assert (workload.max_concurrency, list(notes[-1].message.left_out.values())) == (places, [1])
 
 
 @pytest.mark.parametrize(
@@ -253,6 +254,7 @@ def test_a_file_that_is_missing_or_not_text_is_refused(tmp_path):
         read_trace(tmp_path / "trace")
 
 
+@pytest.mark.filterwarnings("ignore::jaxsim.InputNote")
 @pytest.mark.parametrize(
     ("name", "summary"),
     [
@@ -264,7 +266,7 @@ def test_a_file_that_is_missing_or_not_text_is_refused(tmp_path):
     ],
 )
 def test_the_public_traces_have_their_known_count_span_and_mean_lengths(shared_data, name, summary):
-    workload = load_trace(shared_data / "traces" / name).workload
+    workload = read_trace(shared_data / "traces" / name)
     found = len(workload), workload.arrival_s.max(), workload.prompt_tokens.mean(), workload.output_tokens.mean()
     assert tuple(np.round(found)) == summary
 

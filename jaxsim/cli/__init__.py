@@ -10,7 +10,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from jaxsim.cli import status
+from jaxsim.cli import results, status
 from jaxsim.errors import InputError
 from jaxsim.jax_settings import configure_jax
 
@@ -30,7 +30,7 @@ class _LazyCommands(TyperGroup):
         name, _, arguments = super().resolve_command(ctx, args)
         function = getattr(importlib.import_module(f"jaxsim.cli.{name}"), str(name))
         command = typer.Typer(add_completion=False)
-        command.command(name)(status.shown()(function))
+        command.command(name)(status.shown()(results.noting()(function)))
         return name, typer.main.get_command(command), arguments
 
 

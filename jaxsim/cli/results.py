@@ -1,16 +1,40 @@
 """How every command ends."""
 
+import contextlib
+import dataclasses
 import json
-from collections.abc import Sequence
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from jaxsim.cli import status
+from jaxsim.errors import InputNote
 
 if TYPE_CHECKING:
     from jaxsim.report.document import Report
+
+_notes: dict[str, InputNote] = {}
+
+
+@contextlib.contextmanager
+def noting() -> Iterator[None]:
+    """Keep what the readers have to say for `deliver`. Other warnings are shown as usual."""
+    show = warnings.showwarning
+
+    def keep(message: Warning | str, *where: Any) -> None:
+        if isinstance(message, InputNote):
+            _notes[str(message)] = message
+        else:
+            show(message, *where)
+
+    _notes.clear()
+    with warnings.catch_warnings(action="always", category=InputNote):
+        warnings.showwarning = keep  # type: ignore[assignment]
+        yield
 
 
 def deliver(report: "Report", as_json: bool, page: Path | None, written: Sequence[Path | None] = ()) -> None:
@@ -18,6 +42,10 @@ def deliver(report: "Report", as_json: bool, page: Path | None, written: Sequenc
 
     `written` are the command's other files, to tell of.
     """
+    if _notes:
+        left_out = sum((Counter(note.left_out) for note in _notes.values()), Counter[str]())
+        more = {"notes": [*_notes, *report.summary.get("notes", ())], "rows_left_out": dict(left_out)}
+        report = dataclasses.replace(report, blocks=[*_notes, *report.blocks], summary=report.summary | more)
     if page is not None:
         status.update("Drawing the report")
         report.save(page)

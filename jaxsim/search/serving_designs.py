@@ -27,10 +27,11 @@ from jaxsim.search.settings import (
 from jaxsim.search.study import Study
 from jaxsim.serving import Failure, deploy, serve
 from jaxsim.serving.cluster import Cluster, Pool
-from jaxsim.serving.load import slo_of, workload_of
+from jaxsim.serving.load import slo_of, trace_of, workload_of
 from jaxsim.serving.statistics import Slo, ratio
-from jaxsim.workload import Workload, read_trace
+from jaxsim.workload import Workload
 
+_OF_TRACE = ("trace_block_size", "trace_columns", "trace_time_unit", "request_rate")
 _PACE = ("rate_scale", "max_concurrency")
 _DEPLOYED = SETTINGS["serving"].keys() - {*LOAD, "goodput"}
 _Key = tuple[tuple[str, Any], ...]
@@ -75,7 +76,7 @@ class ServingDesigns:
         self.study, self.lanes = study, lanes_for(expected)
         self._deployment = functools.lru_cache(4096)(lambda key: deployment_of(study.settings(dict(key), _DEPLOYED)))
         self._cluster = functools.lru_cache(1024)(self._new_cluster)
-        self._trace = functools.cache(read_trace)
+        self._trace = functools.cache(trace_of)
         self._requests = functools.lru_cache(8)(self._new_requests)
         self._engine = [name for name in study.variables if name not in LOAD and name != "goodput"]
         self._load = [name for name in study.variables if name in LOAD and name not in _PACE]
@@ -83,8 +84,8 @@ class ServingDesigns:
             self._load.append("gpu")
         # A trace that cannot be read is a mistake in the study, and not an invalid design.
         for trace in study.values("trace"):
-            if isinstance(trace, str) and "trace_block_size" not in study.variables:
-                self._trace(study.resolved("trace", trace), study.fixed.get("trace_block_size"))
+            if isinstance(trace, str) and not study.variables.keys() & _OF_TRACE:
+                self._trace(study.resolved("trace", trace), *map(study.fixed.get, _OF_TRACE))
 
     def __call__(self, designs: Columns, count: int) -> Outcomes:
         outcomes = Outcomes(count)
@@ -124,7 +125,7 @@ class ServingDesigns:
     def _new_requests(self, key: _Key) -> Workload:
         load = self.study.settings(dict(key), LOAD.keys() - _PACE)
         if isinstance(load.get("trace"), Path):
-            load["trace"] = self._trace(load["trace"], load.pop("trace_block_size", None))
+            load["trace"] = self._trace(load["trace"], *(load.pop(name, None) for name in _OF_TRACE))
         return workload_of(**load)
 
 

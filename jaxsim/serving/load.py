@@ -16,6 +16,8 @@ def workload_of(
     num_prompts: int | None = None,
     rate_scale: float = 1.0,
     max_concurrency: int | None = None,
+    trace_columns: str | None = None,
+    trace_time_unit: str | None = None,
     **shape: Any,
 ) -> Workload:
     """From a trace, or else from `shape`, the settings of `generate`. One that is None keeps its default."""
@@ -25,18 +27,39 @@ def workload_of(
             raise InputError("Give a load: --trace FILE, or --input-len, --output-len and --num-prompts.")
         if trace_block_size is not None:
             raise InputError("--trace-block-size needs --trace. The engine's own is --block-size.")
+        if trace_columns or trace_time_unit:
+            raise InputError("--trace-columns and --trace-time-unit need --trace.")
         workload = generate(num_prompts, **given)
-    elif given:
-        flags = ", ".join("--" + name.replace("_", "-") for name in given)
+    elif unused := [name for name in given if name != "request_rate" or isinstance(trace, Workload)]:
+        flags = ", ".join("--" + name.replace("_", "-") for name in unused)
         raise InputError(f"{flags} cannot go with --trace. To change a trace's pace, use --rate-scale.")
     else:
-        workload = trace if isinstance(trace, Workload) else read_trace(trace, trace_block_size)
+        workload = (
+            trace
+            if isinstance(trace, Workload)
+            else trace_of(trace, trace_block_size, trace_columns, trace_time_unit, **given)
+        )
         if num_prompts is not None and num_prompts > len(workload):
             name = "the workload" if trace is workload else trace
             raise InputError(f"--num-prompts is {num_prompts:,}, but {name} has only {len(workload):,} requests.")
         workload = workload if num_prompts is None else workload.head(num_prompts)
     workload = workload.at_rate(rate_scale)
     return workload if max_concurrency is None else workload.closed_loop(max_concurrency)
+
+
+def trace_of(
+    trace: str | Path,
+    block_size: int | None,
+    columns: str | None,
+    time_unit: str | None,
+    request_rate: float | None = None,
+) -> Workload:
+    """`read_trace`, with the columns named as in "time=sent at,input=in,output=out"."""
+    pairs = [[part.strip() for part in pair.split("=", 1)] for pair in columns.split(",")] if columns else []
+    if any(len(pair) != 2 for pair in pairs):
+        raise InputError(f"--trace-columns {columns}: give names as in time=sent_at,input=tokens_in,output=tokens_out.")
+    names = {role.lower(): name for role, name in pairs}
+    return read_trace(trace, block_size, columns=names, time_unit=time_unit, request_rate=request_rate)
 
 
 def slo_of(goodput: str | Sequence[str] | None) -> Slo | None:

@@ -3,6 +3,6 @@
 from jaxsim.workload.prefix_tree import Column, PrefixTree
 from jaxsim.workload.requests import Workload, make_workload
 from jaxsim.workload.synthetic import generate
-from jaxsim.workload.traces import Trace, load_trace, read_trace
+from jaxsim.workload.traces import read_trace
 
-__all__ = ["Column", "PrefixTree", "Trace", "Workload", "generate", "load_trace", "make_workload", "read_trace"]
+__all__ = ["Column", "PrefixTree", "Workload", "generate", "make_workload", "read_trace"]

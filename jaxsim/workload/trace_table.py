@@ -39,7 +39,9 @@ def table_workload(
     if request_rate is None:
         arrival_s = _arrivals_s(cells, names["time"], time_unit)
     elif "time" in names:
-        raise InputError(f"{cells.source} has its own times, so it takes no --request-rate. Use --rate-scale.")
+        raise InputError(
+            f"--request-rate cannot go with --trace {cells.source}, which has its own times. Use --rate-scale."
+        )
     else:
         arrival_s = draw_arrivals_s(len(cells), request_rate)
     lengths = (_numbers(cells, names[role], "a number of tokens", counts=True) for role in ("input", "output"))

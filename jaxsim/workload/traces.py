@@ -3,11 +3,11 @@
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxsim.errors import InputError
+from jaxsim.errors import InputError, InputNote
 from jaxsim.files import opened
 from jaxsim.workload.bench import bench_workload, has_arrivals, read_bench
 from jaxsim.workload.requests import Workload
@@ -16,12 +16,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _FAILED = "failed when the trace was recorded (0 output tokens)"
-
-
-class Trace(NamedTuple):
-    workload: Workload
-    left_out: dict[str, int]  # Rows, by the reason.
-    notes: list[str]  # A sentence for each reason, and for each assumption.
 
 
 def read_trace(
@@ -36,44 +30,28 @@ def read_trace(
 
     Give only what the trace leaves open: `columns` names those for "time", "input", "output" and "ids"; `time_unit` is
     "s", "ms", "us" or "ns"; `block_size` is the tokens per id; and `request_rate` draws Poisson arrivals for a table
-    that has no times. A warning tells of rows left out, which `load_trace` returns instead.
+    that has no times. An `InputNote` warns of rows left out, and its `left_out` counts them by reason.
     """
-    trace = load_trace(source, block_size, columns=columns, time_unit=time_unit, request_rate=request_rate)
-    for note in trace.notes:
-        warnings.warn(note, stacklevel=2)
-    return trace.workload
-
-
-def load_trace(
-    source: "str | Path | pd.DataFrame",
-    block_size: int | None = None,
-    *,
-    columns: Mapping[str, str] | None = None,
-    time_unit: str | None = None,
-    request_rate: float | None = None,
-) -> Trace:
-    """`read_trace`, together with the rows that it leaves out."""
     name = str(source) if isinstance(source, str | Path) else "the DataFrame"
     if isinstance(source, str | Path) and _is_bench(Path(source)):
         if columns or time_unit or request_rate is not None:
             raise InputError(f"{name} is a benchmark's result, which fixes its columns and pace. Use --rate-scale.")
-        workload, notes = _bench(name)
-        has_failures = True
+        workload, has_failures = _bench(name), True
     else:
         import pyarrow as pa  # Generated loads never need it.
 
         from jaxsim.workload.trace_table import table_workload
 
         workload, has_failures = table_workload(source, block_size, columns or {}, time_unit, request_rate)
-        notes = []
         pa.default_memory_pool().release_unused()
     failed = int(np.count_nonzero(workload.output_tokens == 0)) if has_failures else 0
     if not failed:
-        return Trace(workload, {}, notes)
+        return workload
     if failed == len(workload):
         raise InputError(f"Every request of {name} {_FAILED}. Give a trace with some that completed.")
-    notes.append(f"Left out {failed:,} of the {len(workload):,} rows of {name}: they {_FAILED}.")
-    return Trace(workload.select(np.flatnonzero(workload.output_tokens)), {_FAILED: failed}, notes)
+    note = f"Left out {failed:,} of the {len(workload):,} rows of {name}: they {_FAILED}."
+    warnings.warn(InputNote(note, {_FAILED: failed}), stacklevel=2)
+    return workload.select(np.flatnonzero(workload.output_tokens))
 
 
 def _is_bench(path: Path) -> bool:
@@ -85,12 +63,13 @@ def _is_bench(path: Path) -> bool:
     return is_json and any(key in opening for key in (b'"input_lens"', b'"output_lens"', b'"total_input_tokens"'))
 
 
-def _bench(path: str) -> tuple[Workload, list[str]]:
+def _bench(path: str) -> Workload:
     result, *others = read_bench(path)
     if others:
         raise InputError(f"{path} holds {len(others) + 1} benchmark results. Keep the line of one.")
     workload = bench_workload(result, path)
-    if has_arrivals(result):
-        return workload, []
-    limit = f", at most {places} at a time" if (places := int(workload.max_concurrency)) else ""
-    return workload, [f"The requests of {path} are sent at its request_rate of {result['request_rate']}{limit}."]
+    if not has_arrivals(result):
+        limit = f", at most {places} at a time" if (places := int(workload.max_concurrency)) else ""
+        note = f"The requests of {path} are sent at its request_rate of {result['request_rate']}{limit}."
+        warnings.warn(InputNote(note), stacklevel=3)
+    return workload
