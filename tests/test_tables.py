@@ -12,6 +12,7 @@ from contextlib import nullcontext
 from datetime import datetime, timedelta
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -21,7 +22,7 @@ from jaxsim import files
 from jaxsim.errors import InputError
 from jaxsim.fit.table import read_csv
 from jaxsim.specs import load_gpu, load_model, parse_bandwidth
-from jaxsim.tables import text
+from jaxsim.tables import text, write_csv
 from jaxsim.workload import make_workload, read_trace
 
 SEEDED = settings(
@@ -218,6 +219,12 @@ def test_reading_a_clean_trace_does_not_import_pandas(tmp_path):
     (tmp_path / "mooncake").write_bytes(MOONCAKE)
     script = "import sys, jaxsim; [jaxsim.read_trace(path) for path in sys.argv[1:]]; sys.exit('pandas' in sys.modules)"
     subprocess.run([sys.executable, "-c", script, *tmp_path.iterdir()], check=True)
+
+
+def test_a_written_table_keeps_every_digit_and_its_text_stays_text(tmp_path):
+    write_csv(pd.DataFrame({"id": ["=1+1", 'a, "b"'], "time_s": [0.1 + 0.2, np.nan]}), tmp_path / "out.csv")
+    rows = list(csv.reader((tmp_path / "out.csv").read_text().splitlines()))
+    assert rows == [["id", "time_s"], ["'=1+1", "0.30000000000000004"], ['a, "b"', ""]]
 
 
 def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):

@@ -6,18 +6,16 @@ from typing import IO
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from jaxsim.errors import InputError
 from jaxsim.files import check_format, opened, replacing
 from jaxsim.search.devices import cores, threads
+from jaxsim.tables import csv_lines
 
 FORMAT, VERSION = "jaxsim-sweep", 1
 _WHAT = "a sweep's table"
 _VERSION_COLUMN = "format_version"
 _CSV_ROWS = 2**14  # That one thread formats at a time.
-# A spreadsheet may take any other text for a formula, a number or a date. An apostrophe before it keeps it text.
-_PLAIN_TEXT = r"^($|\p{L}|[/_~]|\.\.?/)"
 
 
 def is_csv(path: str | Path) -> bool:
@@ -61,24 +59,13 @@ def _read_parquet(stream: IO[bytes], path: str | Path) -> pd.DataFrame:
 
 
 def _write_csv(table: pa.Table, stream: IO[bytes]) -> None:
-    from pyarrow import csv
-
     def text(start: int) -> pa.Buffer:
-        part, sink = table.slice(start, _CSV_ROWS), pa.BufferOutputStream()
-        columns = {name: _as_text(part[name]) for name in part.column_names}
-        columns[_VERSION_COLUMN] = pa.repeat(VERSION, len(part))
-        csv.write_csv(pa.table(columns), sink, csv.WriteOptions(include_header=start == 0))
-        return sink.getvalue()
+        part = table.slice(start, _CSV_ROWS)
+        return csv_lines(part.append_column(_VERSION_COLUMN, pa.repeat(VERSION, len(part))), with_header=start == 0)
 
     starts = range(0, len(table), _CSV_ROWS)
     for first in range(0, len(starts), 4 * cores()):
         stream.writelines(threads().map(text, starts[first : first + 4 * cores()]))
-
-
-def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    if column.type not in (pa.string(), pa.large_string()):
-        return column
-    return pc.if_else(pc.match_substring_regex(column, _PLAIN_TEXT), column, pc.binary_replace_slice(column, 0, 0, "'"))
 
 
 def _read_csv(stream: IO[bytes], path: str | Path) -> pd.DataFrame:

@@ -22,7 +22,8 @@ def write_csv(rows: "pd.DataFrame", path: str | Path) -> None:
     with replacing(path) as stream:
         stream.write(rows[:0].to_csv(index=False, lineterminator="\n").encode())  # Arrow would quote the names.
         for first in range(0, len(rows), _ROWS_AT_ONCE):
-            stream.write(csv_lines(pa.Table.from_pandas(rows[first : first + _ROWS_AT_ONCE], None, False, 1)))
+            part = pa.Table.from_pandas(rows[first : first + _ROWS_AT_ONCE], preserve_index=False, nthreads=1)
+            stream.write(csv_lines(part))
 
 
 def csv_lines(table: pa.Table, *, with_header: bool = False) -> pa.Buffer:
