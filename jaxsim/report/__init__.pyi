@@ -1,6 +1,11 @@
 from .document import Report as Report
 from .fit import fit_report as fit_report
+from .latency_plots import plot_elasticities as plot_elasticities
+from .latency_plots import plot_latencies as plot_latencies
+from .latency_plots import plot_phases as plot_phases
+from .load_plots import plot_timeline as plot_timeline
 from .network import network_report as network_report
+from .perfetto import write_perfetto as write_perfetto
 from .sweep import sweep_report as sweep_report
 from .training import training_report as training_report
 from .training_plots import plot_traffic as plot_traffic

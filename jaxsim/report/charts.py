@@ -90,12 +90,12 @@ def bars(axes: "Axes", values: Mapping[str, float], number_format: str = ",.2f",
     _name_rows(axes, list(values))
 
 
-def stacked_bars(axes: "Axes", rows: Mapping[str, Mapping[str, float]]) -> None:
-    """One bar a row, made of its parts. Parts that are 0 in every row are left out."""
+def stacked_bars(axes: "Axes", rows: Mapping[str, Mapping[str, float]], keep_empty: bool = False) -> None:
+    """One bar a row, made of its parts. Parts that are 0 in every row are left out, unless they are to be kept."""
     left = np.zeros(len(rows))
     for part in dict.fromkeys(part for row in rows.values() for part in row):
         sizes = np.array([row.get(part, 0.0) for row in rows.values()])
-        if sizes.any():
+        if keep_empty or sizes.any():
             axes.barh(range(len(rows)), sizes, 0.7, left, label=shortened(part))
         left += sizes
     axes.set_xlim(0, 1.03 * left.max() or 1)

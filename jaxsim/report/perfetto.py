@@ -1,0 +1,120 @@
+"""A run as a Chrome JSON trace, for ui.perfetto.dev.
+
+Perfetto needs the slices of a thread to nest, so each request gets a lane that no other uses meanwhile. Times are whole
+microseconds, so that rounding never makes a slice outlast its parent.
+"""
+
+import heapq
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from jaxsim.errors import InputError
+from jaxsim.files import write_whole
+from jaxsim.report.requests import Served, served_of
+from jaxsim.serving import Failure, Result
+
+MAX_TRACED_REQUESTS = 250_000  # About 200 MB.
+
+_DETAILS = ("prompt_tokens", "output_tokens", "cached_tokens", "preemptions")
+
+
+def check_traceable(requests: int) -> None:
+    if requests > MAX_TRACED_REQUESTS:
+        raise InputError(
+            f"A Perfetto trace holds up to {MAX_TRACED_REQUESTS:,} requests, and this run has {requests:,}. "
+            "Simulate fewer, with --num-prompts."
+        )
+
+
+def write_perfetto(result: Result, path: str | Path) -> None:
+    """A process for each replica, with its requests' phases as slices, and counters of its queue and KV use."""
+    check_traceable(len(result.failure))
+    served = served_of(result)
+    events: list[str] = []
+    # Thread ids are shared by all processes, and the one equal to a process's id is shown as its main thread.
+    next_id = 1
+    for replica in np.unique(served.replica).tolist():
+        own, pid = Served(*(column[served.replica == replica] for column in served)), next_id
+        lanes = _lanes(_microseconds(own.arrival_s), _microseconds(own.finish_s))
+        next_id += 2 + lanes.max()
+        events += _names(pid, f"replica {replica}", lanes.max() + 1)
+        events += _slices(result, own, pid, pid + 1 + lanes)
+        events += _counters(own, pid, int(result.usable_blocks))
+    events += _failures(result, int(next_id))
+    write_whole(path, '{"displayTimeUnit":"ms","traceEvents":[\n' + ",\n".join(events) + "\n]}\n")
+
+
+def _microseconds(times_s: np.ndarray) -> np.ndarray:
+    return np.round(times_s * 1e6).astype(np.int64)
+
+
+def _lanes(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """For each interval, the lowest lane that is free at its start."""
+    lanes = np.empty(len(starts), int)
+    busy: list[tuple[int, int]] = []
+    free: list[int] = []
+    order = np.argsort(starts, kind="stable")
+    for index, start, end in zip(order.tolist(), starts[order].tolist(), ends[order].tolist(), strict=True):
+        while busy and busy[0][0] < start:
+            heapq.heappush(free, heapq.heappop(busy)[1])
+        lanes[index] = lane = heapq.heappop(free) if free else len(busy)
+        heapq.heappush(busy, (end, lane))
+    return lanes
+
+
+def _names(pid: int, name: str, lanes: int) -> Iterator[str]:
+    yield json.dumps({"ph": "M", "name": "process_name", "pid": int(pid), "args": {"name": name}})
+    for lane in range(lanes):
+        yield f'{{"ph":"M","name":"thread_name","pid":{pid},"tid":{pid + 1 + lane},"args":{{"name":"lane"}}}}'
+
+
+def _slices(result: Result, served: Served, pid: int, tids: np.ndarray) -> Iterator[str]:
+    """Parents come before their children, which settles slices that start together."""
+    start = f'{{"ph":"X","cat":"request","pid":{pid},"tid":%d,"ts":%d,"dur":%d,"name":'
+    details = {"row": served.row} | {name: np.asarray(getattr(result, name))[served.row] for name in _DETAILS}
+    request = start + '"request","args":{' + ",".join(f'"{name}":%d' for name in details) + "}}"
+    arrival_us, finish_us = _microseconds(served.arrival_s), _microseconds(served.finish_s)
+    yield from _formatted(request, tids, arrival_us, finish_us - arrival_us, *details.values())
+    for name, times_s in served.phases_s().items():
+        start_us, end_us = map(_microseconds, times_s)
+        lasts = end_us > start_us
+        yield from _formatted(f'{start}"{name}"}}', tids[lasts], start_us[lasts], (end_us - start_us)[lasts])
+
+
+def _counters(served: Served, pid: int, usable_blocks: int) -> Iterator[str]:
+    def counter(name: str, series: str, times_us: np.ndarray, values: np.ndarray) -> Iterator[str]:
+        event = f'{{"ph":"C","pid":{pid},"ts":%d,"name":"{name}","args":{{"{series}":%.6g}}}}'
+        return _formatted(event, times_us, values)
+
+    yield from counter("requests", "waiting", *_occupancy(served.arrival_s, served.scheduled_s))
+    changes_us, running = _occupancy(served.scheduled_s, served.finish_s)
+    yield from counter("requests", "running", changes_us, running)
+    idle_us = changes_us[running == 0]
+    sampled_us = _microseconds(np.stack([served.first_token_s, served.finish_s], axis=-1).ravel())
+    times_us, first = np.unique(np.concatenate([idle_us, sampled_us]), return_index=True)
+    blocks = np.concatenate([0 * idle_us, served.blocks.ravel()])[first]
+    yield from counter("KV use", "percent", times_us, 100 * blocks / usable_blocks)
+
+
+def _occupancy(starts_s: np.ndarray, ends_s: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each time at which an interval starts or ends, and how many are open from then."""
+    times_us, place = np.unique(_microseconds(np.concatenate([starts_s, ends_s])), return_inverse=True)
+    return times_us, np.bincount(place, np.repeat([1, -1], len(starts_s))).cumsum()
+
+
+def _failures(result: Result, pid: int) -> Iterator[str]:
+    failure, arrival_s = np.asarray(result.failure), np.nan_to_num(result.arrival_s, posinf=0.0)
+    if failure.any():
+        yield from _names(pid, "failed requests", lanes=1)
+    for cause in filter(None, Failure):
+        rows = np.flatnonzero(failure == cause)
+        mark = f'{{"ph":"i","s":"t","pid":{pid},"tid":{pid + 1},"ts":%d,"name":"{cause.reason}","args":{{"row":%d}}}}'
+        yield from _formatted(mark, _microseconds(arrival_s[rows]), rows)
+
+
+def _formatted(template: str, *columns: np.ndarray) -> Iterator[str]:
+    """Several times as fast as a dictionary and `json.dumps` for each event."""
+    return (template % row for row in zip(*(column.tolist() for column in columns), strict=True))
