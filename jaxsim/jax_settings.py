@@ -3,8 +3,11 @@
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+program_folder: Path | None = None  # Where `jaxsim.programs` keeps what it traces. The command sets it.
 
 
 def configure_jax(change: Callable[[Any], None]) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from jaxsim import jax_settings
 from jaxsim.cli import results, status
 from jaxsim.errors import InputError
-from jaxsim.jax_settings import configure_jax
 
 # A command is the function NAME in jaxsim/cli/NAME.py, which is imported only to run it.
 COMMANDS = {
@@ -47,19 +47,24 @@ for _name, _summary in COMMANDS.items():
 
 def main() -> None:
     gc.set_threshold(100_000)  # A command is short, and spends most of its time importing and tracing.
-    configure_jax(_for_a_short_process)
+    jax_settings.configure_jax(_for_a_short_process)
     try:
         app()
     except InputError as error:
         typer.echo(f"Error: {error}", err=True)
         sys.exit(2)
+    finally:
+        gc.freeze()  # So that the exit does not collect what it is about to drop.
 
 
 def _for_a_short_process(config: Any) -> None:
     """Compiling takes longer than simulating, so keep the results, in the user's own cache if there is one."""
     if config.values["jax_compilation_cache_dir"] is None:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxsim"
-        config.update("jax_compilation_cache_dir", str(folder))
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        config.update("jax_compilation_cache_dir", str(caches / "jaxsim"))
+    folder = config.values["jax_compilation_cache_dir"]
+    if folder and "://" not in folder and config.values["jax_enable_compilation_cache"]:
+        jax_settings.program_folder = Path(folder) / "programs"
     config.update("jax_persistent_cache_min_compile_time_secs", 0)
     config.update("jax_traceback_in_locations_limit", 0)
     gc.freeze()

@@ -1,6 +1,5 @@
 """The fastest layouts that fit in memory."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxsim.costs.median_pack import MedianPack
 from jaxsim.errors import InputError
+from jaxsim.programs import KeptJit, allow_as_outputs
 from jaxsim.specs import Gpu, ModelShape
 from jaxsim.specs.units import GIB
 from jaxsim.topology.link import as_float
@@ -19,7 +19,9 @@ from jaxsim.training.iteration import Iteration, Tables, assemble, padded_index,
 from jaxsim.training.job import Job, training_job
 from jaxsim.training.layer import Split, pack_notes
 from jaxsim.training.layout import VARIANTS, Layout
+from jaxsim.training.memory import Memory
 from jaxsim.training.recipe import check_count
+from jaxsim.training.schedule import Breakdown
 from jaxsim.training.space import layout_grid
 
 _LEAST_PLANS = 2**15  # So that a sweep over networks mostly shares one compilation.
@@ -67,7 +69,7 @@ def search(job: Job, top: int = 5, **fixed: Any) -> Ranking:
     plans = padded_index(is_valid.shape[1], _LEAST_PLANS)
     layouts = Layout(*(column if name in VARIANTS else column[plans] for name, column in layouts._asdict().items()))
     is_valid = np.pad(is_valid, ((0, 0), (0, len(plans) - is_valid.shape[1])))
-    picked = _pick(job, layouts, tabulate(job, layouts), is_valid, top)
+    picked = _pick(job, layouts, tabulate(job, layouts), is_valid, top=top)
     layouts, results, fitting = jax.device_get(picked)
     if not fitting:
         leanest = rows_of(results, -1)
@@ -77,9 +79,7 @@ def search(job: Job, top: int = 5, **fixed: Any) -> Ranking:
     return Ranking(job, rows_of(layouts, order), rows_of(results, order), int(is_valid.sum()), int(fitting))
 
 
-# A search is short, and optimising its machine code would take ten times as long as running it.
-@partial(jax.jit, static_argnames="top", compiler_options={"xla_backend_optimization_level": 0})
-def _pick(
+def _fastest(
     job: Job, layouts: Layout, tables: Tables, is_valid: Bool[Array, "variants plans"], top: int
 ) -> tuple[Layout, Iteration, Int[Array, ""]]:
     """The `top` fastest that fit and then the leanest, and how many fit. Only these few get a whole breakdown."""
@@ -95,6 +95,11 @@ def _pick(
         *(column[variant, 0] if name in VARIANTS else column[row] for name, column in layouts._asdict().items())
     )
     return chosen, assemble(job, Layout(*map(as_float, chosen)), rows_of(plan, row)), fits.sum()
+
+
+# A search is short, and optimising its machine code would take ten times as long as running it.
+_pick = KeptJit(_fastest, "top", compiler_options={"xla_backend_optimization_level": 0})
+allow_as_outputs(Layout, Iteration, Breakdown, Memory)
 
 
 def train(

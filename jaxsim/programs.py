@@ -1,0 +1,84 @@
+"""Keeping traced programs from one run of a command to the next.
+
+JAX's own cache spares the compiling, but finds its entry by the traced program, and tracing takes seconds.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import zlib
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import jax
+from jax import export
+
+from jaxsim import jax_settings
+from jaxsim.errors import InputError
+from jaxsim.files import replacing
+
+Output = TypeVar("Output")
+
+_LIBRARIES = ("jax", "jaxlib", "equinox", "numpy")
+
+
+class KeptJit(Generic[Output]):
+    """`jax.jit` of a function whose keyword arguments are `static`, and which returns arrays in plain containers.
+
+    It is only `jax.jit`, unless `jax_settings.program_folder` is set and no argument is traced.
+    """
+
+    def __init__(self, function: Callable[..., Output], *static: str, **jit_options: Any) -> None:
+        self._name, self._jit_options = f"{function.__module__}.{function.__qualname__}", jit_options
+        self._function, self._jitted = function, jax.jit(function, static_argnames=static, **jit_options)
+        self._loaded: dict[Any, Callable[..., Output]] = {}
+
+    def __call__(self, *arguments: Any, **static: Any) -> Output:
+        folder = jax_settings.program_folder
+        if folder is None:
+            return self._jitted(*arguments, **static)
+        leaves, tree = jax.tree.flatten(arguments)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return self._jitted(*arguments, **static)
+        types = tuple((each.shape, each.dtype.name, each.weak_type) for each in map(jax.typeof, leaves))
+        signature = self._name, tree, types, tuple(static.items())
+        if signature not in self._loaded:
+            # Unlike its text, a value's pickle leaves nothing out. It is only hashed.
+            path = folder / hashlib.sha256(_build() + pickle.dumps(signature)).hexdigest()
+            flat = jax.jit(lambda *leaves: self._function(*tree.unflatten(leaves), **static))
+            program = _kept(path, lambda: export.export(flat)(*leaves).serialize())
+            self._loaded[signature] = jax.jit(export.deserialize(program).call, **self._jit_options)
+        return self._loaded[signature](*leaves)
+
+
+def allow_as_outputs(*named_tuples: Any) -> None:
+    for kind in named_tuples:
+        export.register_namedtuple_serialization(kind, serialized_name=f"{kind.__module__}.{kind.__qualname__}")
+
+
+def _kept(path: Path, make: Callable[[], bytearray]) -> bytearray:
+    with contextlib.suppress(OSError, zlib.error):
+        return bytearray(zlib.decompress(path.read_bytes()))
+    program = make()
+    with contextlib.suppress(OSError, InputError):  # A cache that cannot be written only costs time.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as stream:
+            stream.write(zlib.compress(program, 1))
+    return program
+
+
+@functools.cache
+def _build() -> bytes:
+    """All that a program depends on besides its arguments: jaxsim's files, the libraries and JAX's settings."""
+    settings = {name: value for name, value in os.environ.items() if name.startswith(("JAX_", "EQX_"))}
+    digest = hashlib.sha256(repr([jax.default_backend(), sorted(settings.items())]).encode())
+    digest.update(" ".join(map(metadata.version, _LIBRARIES)).encode())
+    for folder, _, names in sorted(os.walk(Path(__file__).parent, followlinks=True)):
+        for name in sorted(names):
+            if name.endswith((".py", ".json")):
+                digest.update(Path(folder, name).read_bytes())
+    return digest.digest()
