@@ -113,7 +113,7 @@ def test_dates_give_the_true_gaps_or_are_called_ambiguous(tmp_path, offsets_us, 
     try:
         arrival_s = read_trace(tmp_path / "trace").arrival_s
     except InputError as error:
-        assert "ambiguous" in str(error) and spelling[:3] in ("%d.", "%m/")
+        assert "ambiguous" in str(error) and spelling.startswith("%m/")
     else:
         np.testing.assert_allclose(arrival_s, (np.array(offsets_us) - min(offsets_us)) / 1e6, rtol=0, atol=1e-8)
 

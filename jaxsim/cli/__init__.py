@@ -50,9 +50,11 @@ def main() -> None:
     jax_settings.configure_jax(_for_a_short_process)
     try:
         app()
-    except InputError as error:
+    except (InputError, OSError) as error:
         typer.echo(f"Error: {error}", err=True)
         sys.exit(2)
+    except MemoryError:
+        sys.exit("Error: this machine has too little memory. Give fewer requests or designs.")
     finally:
         gc.freeze()  # So that the exit does not collect what it is about to drop.
 

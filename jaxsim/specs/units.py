@@ -1,6 +1,5 @@
 """Quantities as users type them. Case matters: `Gb` is bits and `GB` is bytes."""
 
-import math
 import re
 
 from jaxsim.errors import InputError
@@ -20,24 +19,25 @@ _QUANTITY = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(\S*)\s*")
 
 def parse_bandwidth(text: str) -> float:
     """Bytes per second, from `450GB/s` or `400Gb/s`."""
-    return _parse(text, _BYTES_PER_S, "a bandwidth", "450GB/s (bytes) or 400Gb/s (bits)", allow_zero=False)
+    return _parse(text, _BYTES_PER_S, "a bandwidth", "450GB/s (bytes) or 400Gb/s (bits)", least=1)
 
 
 def parse_duration(text: str) -> float:
     """Seconds, from `2us`, `1.5ms` or `3s`."""
-    return _parse(text, _SECONDS, "a duration", "2us, 1.5ms or 3s", allow_zero=True)
+    return _parse(text, _SECONDS, "a duration", "2us, 1.5ms or 3s", least=0, most=1e9)
 
 
 def parse_size(text: str) -> int:
     """Bytes, from `80GiB` or `96GB`."""
-    return round(_parse(text, _BYTES, "a size", "80GiB or 96GB", allow_zero=False))
+    return round(_parse(text, _BYTES, "a size", "80GiB or 96GB", least=1))
 
 
-def _parse(text: str, units: dict[str, float], what: str, examples: str, *, allow_zero: bool) -> float:
+def _parse(text: str, units: dict[str, float], what: str, examples: str, least: float, most: float = 1e18) -> float:
     match = _QUANTITY.fullmatch(text)
     if match and match[2] in units:
-        value = float(match[1]) * units[match[2]]
-        if math.isfinite(value) and (value > 0 or allow_zero):
+        if least <= (value := float(match[1]) * units[match[2]]) <= most:
             return value
-    number = "number" if allow_zero else "positive number"
+        if value:
+            raise InputError(f"{text!r} is not {what} that any hardware has. Give one such as {examples}.")
+    number = "positive number" if least else "number"
     raise InputError(f"{text!r} is not {what}. Give a {number} with its unit, such as {examples}.")

@@ -16,6 +16,7 @@ _STAMP = (
     r"^\s*(?P<hour>\S.*?[\sT_]\d\d?):(?P<minutes>[0-5]\d):(?P<seconds>(?:[0-5]\d|60)(?:[.,]\d+)?)"
     r"(?P<suffix>(?:[\sa-zA-Z+-].*)?)$"
 )
+_DOTTED = re.compile(r"\d\d?\.\d\d?\.\d{4}")  # No country writes these with the month first.
 _LEADING_NUMBER = re.compile(r"(\d+)[-/. ]+\d")
 
 
@@ -81,6 +82,8 @@ def _epoch_s(text: str, first: str) -> float:
     """The time if the date starts with its year, month or day, as `first` says; NaN if it cannot."""
     from dateutil import parser  # type: ignore[import-untyped]
 
+    if first != "day" and _DOTTED.match(text):
+        return np.nan
     try:
         date = parser.parse(
             text, default=datetime(2000, 1, 1), yearfirst=first == "year", dayfirst=first == "day", tzinfos=_offset_s
