@@ -16,8 +16,9 @@ from jaxsim.costs import Calibration, DerivedTerms, KernelCosts
 from jaxsim.costs.median_pack import median_pack
 from jaxsim.costs.pack import PACK_FAMILIES, nearest_pack, spec_sheet
 from jaxsim.fit.derived import fit_derived_terms, profile_ratios
-from jaxsim.specs import load_gpu, load_model
+from jaxsim.specs import Parallelism, load_gpu, load_model
 from jaxsim.step import Hardware, Shard, hardware_of, step_cost, uniform_batch
+from jaxsim.topology import make_fabric
 
 TRAINING_PROFILE = "rtx4090-llama-3.1-8b"
 LLAMA_RUNS = {"rtxpro6000": "rtxpro6000-llama-3.1-8b", "rtx4090": TRAINING_PROFILE}
@@ -58,8 +59,10 @@ def spec_sheet_errors(gpu_name: str, choose=median_pack) -> pd.DataFrame:
     kinds, steps = zip(*((kind, step) for kind, each in STEPS.items() for step in each), strict=True)
 
     def steps_s(name: str, hardware: Hardware) -> np.ndarray:
-        model = load_model(name)
-        inputs = jax.device_get((Shard(model, MODELS[name], KernelCosts(), hardware), Calibration()))
+        model, fabric = load_model(name), make_fabric(gpu, gpu.hb_domain_size, pack=hardware.source)
+        inputs = jax.device_get(
+            (Shard(model, Parallelism(MODELS[name]), KernelCosts(), hardware, fabric), Calibration())
+        )
         with jax.disable_jit():  # NumPy is quicker than a compilation for each model and GPU.
             cost = step_cost(*inputs)
         return np.asarray(_steps_s(cost, model.sliding_window, np.array(steps)))

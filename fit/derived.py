@@ -22,6 +22,7 @@ from jaxsim.fit.measurements import Measurements
 from jaxsim.fit.operators import STRAIGHT_FROM_CONTEXT, attention_work, fit_decode, fit_prefill
 from jaxsim.fit.sources import read_profile
 from jaxsim.fit.table import S_PER_US, read_csv
+from jaxsim.specs import Parallelism
 from jaxsim.step import Batch, Shard, hardware_of, step_cost
 from jaxsim.step.operators import sampler_s, stream_s
 
@@ -81,7 +82,7 @@ def _parts(folder: Path, use_skew: bool | None) -> Iterator[Ratios]:
     if profile.model is None or not (folder / "meta.yaml").is_file():
         raise InputError(f"{folder} is not one of LLMServingSim's profiles. Give a folder with meta.yaml and tpN.")
     for degree, rows in profile.by_degree.items():
-        shard = Shard(profile.model, degree, KernelCosts(), hardware_of(profile.gpu))
+        shard = Shard(profile.model, Parallelism(degree), KernelCosts(), hardware_of(profile.gpu))
         yield _streaming(shard, folder / f"tp{degree}")
         if shard.runs_flash_attention_2:
             yield _attention(shard, rows)
@@ -120,7 +121,7 @@ def _attention(shard: Shard, rows: Measurements) -> Ratios:
     }
 
     def ratios(terms: DerivedTerms) -> dict[str, Array]:
-        unequal: Any = UnequalDecodes(decode, shard.model.local_kv_heads(shard.tensor_parallel_size), terms)
+        unequal: Any = UnequalDecodes(decode, shard.model.local_kv_heads(shard.parallelism.tensor), terms)
         kernels = KernelCosts(attention=AttentionCost(prefill, unequal))
         derived = dataclasses.replace(shard, kernels=kernels, hardware=dataclasses.replace(shard.hardware, terms=terms))
         cost = step_cost(derived, Calibration())

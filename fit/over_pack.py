@@ -37,7 +37,7 @@ def without_launch(rows: Measurements, shard: Shard, notes: list[str]) -> Measur
             launches.append(f"{family} {launch_s * 1e6:.0f}")
     if launches:
         notes.append(
-            f"TP {shard.tensor_parallel_size} has rows timed with CUDA events. Launch overhead was taken off them, "
+            f"TP {shard.parallelism.tensor} has rows timed with CUDA events. Launch overhead was taken off them, "
             f"down to the pack's time and by at most (us): {', '.join(launches)}. Errors are for the rows as measured."
         )
     return corrected
@@ -52,7 +52,7 @@ def with_contexts(rows: Measurements, shard: Shard, notes: list[str]) -> Measure
     further = [least.assign(cached=least.cached + cached) for cached in _FURTHER_CACHED]
     derived = [each.assign(time_s=rest_s + _pack_s("prefill", each, shard)) for each in further]
     notes.append(
-        f"TP {shard.tensor_parallel_size} has too few prefills over cached tokens. What those add comes from the pack."
+        f"TP {shard.parallelism.tensor} has too few prefills over cached tokens. What those add comes from the pack."
     )
     return rows | {"prefill": pd.concat([prefills, *derived], ignore_index=True)}
 

@@ -18,7 +18,7 @@ from jaxsim.fit.operators import PrefillForm
 from jaxsim.fit.over_pack import with_contexts, without_launch
 from jaxsim.fit.pack import fit_pack
 from jaxsim.fit.sources import Paths, read_profile
-from jaxsim.specs import Gpu, ModelShape
+from jaxsim.specs import Gpu, ModelShape, Parallelism
 from jaxsim.step import Shard, hardware_of
 
 Progress = Callable[[str], None]
@@ -49,7 +49,7 @@ def fit_costs(profile: Profile, gate: Gate, *, keep_launch: bool = False, progre
     for degree, rows in profile.by_degree.items():
         if profile.model is not None and (rows := trainable(rows, provenance)):
             progress(f"TP {degree}: fitting {sum(map(len, rows.values())):,} rows, and again with sizes held out")
-            shard = Shard(profile.model, degree, KernelCosts(), hardware_of(gpu, pack))
+            shard = Shard(profile.model, Parallelism(degree), KernelCosts(), hardware_of(gpu, pack))
             completed = rows if keep_launch else without_launch(rows, shard, provenance.notes)
             completed = with_contexts(completed, shard, provenance.notes)
             by_degree[degree] = fit_kernels(completed, gate.form, measured_range(rows))

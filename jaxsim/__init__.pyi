@@ -17,10 +17,12 @@ from .search import read_study as read_study
 from .search import read_sweep as read_sweep
 from .search import sweep as sweep
 from .serving import Deployment as Deployment
+from .serving import Disaggregated as Disaggregated
 from .serving import Failure as Failure
 from .serving import Result as Result
 from .serving import Slo as Slo
 from .serving import deploy as deploy
+from .serving import disaggregate as disaggregate
 from .serving import elasticities as elasticities
 from .serving import simulate as simulate
 from .training import train as train

@@ -98,7 +98,7 @@ def test_a_spec_sheet_with_a_builtin_gpus_numbers_and_pack_gives_its_times(tmp_p
 
 def test_decodes_follow_bandwidth_and_prefills_flops_with_the_slopes_of_wide_differences():
     deployment = jaxsim.deploy(LLAMA, "h20", tensor_parallel_size=2, quantization="fp8")
-    now = deployment.speeds | {"hb_bandwidth": deployment.link.bandwidth_bytes_per_s, "hb_latency": 2e-6}
+    now = deployment.speeds | {"hb_bandwidth": deployment.fabric.hb.bandwidth_bytes_per_s, "hb_latency": 2e-6}
 
     @jax.jit
     def log_s(logs, sizes):

@@ -14,7 +14,7 @@ from jaxsim.costs.pack import GemmShape, load_pack
 from jaxsim.errors import InputError
 from jaxsim.fit import fit_profile, read_profile
 from jaxsim.fit.operators import chunks_s
-from jaxsim.specs import load_gpu, load_model
+from jaxsim.specs import Parallelism, load_gpu, load_model
 from jaxsim.step import Shard, hardware_of, step_cost, uniform_batch
 
 LARGE = 2 ** np.arange(25, 32)
@@ -101,7 +101,9 @@ def test_rows_timed_both_ways_are_taken_without_the_launch(tmp_path):
 def test_prefills_without_cached_tokens_keep_their_times_and_grow_as_the_pack_does(tmp_path):
     costs = fit(files.write(tmp_path, attention=files.attention(contexts=())))
     fitted_s = costs.by_degree[1].attention.prefill(np.array(512), np.array([0, 8192]))
-    pack_s = H100.prefill_s(Shard(costs.model, 1, KernelCosts(), None).attention_shape(), 512, np.array([0, 8192]))
+    pack_s = H100.prefill_s(
+        Shard(costs.model, Parallelism(), KernelCosts(), None).attention_shape(), 512, np.array([0, 8192])
+    )
     assert fitted_s[0] * 1e6 == pytest.approx(files.prefill_us(512), rel=0.02)
     assert np.diff(fitted_s) == pytest.approx(np.diff(pack_s), rel=0.02)
 
@@ -289,7 +291,7 @@ def test_real_kernel_only_profiles_give_steps_near_the_packs(shared_data):
     assert costs.model == load_model("Meta-Llama-3.1-405B").quantized("fp8")
     assert costs.by_degree[8].attention.decode is None  # Its batches share their KV blocks.
     fitted, pack = (
-        step_cost(Shard(costs.model, 8, kernels, hardware_of(costs.gpu)), Calibration())
+        step_cost(Shard(costs.model, Parallelism(8), kernels, hardware_of(costs.gpu)), Calibration())
         for kernels in (costs.kernels(costs.model, 8), KernelCosts())
     )
     for sizes in [(1, 1024, 0, 0), (64, 2048, 0, 0), (0, 0, 2048, 2048)]:

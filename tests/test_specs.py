@@ -10,6 +10,7 @@ from synthetic_profile import CONFIG
 from jaxsim.errors import InputError
 from jaxsim.specs import (
     Gpu,
+    Parallelism,
     default_limits,
     kv_blocks,
     load_gpu,
@@ -56,7 +57,7 @@ def load_config(folder, config):
 
 
 def blocks(model=LLAMA, gpu="rtx4090", degree=1, block_size=16, utilization=0.9, tokens=2048, sequences=256):
-    return kv_blocks(model, load_gpu(gpu), degree, block_size, utilization, tokens, sequences)
+    return kv_blocks(model, load_gpu(gpu), Parallelism(degree), block_size, utilization, tokens, sequences)
 
 
 @pytest.mark.parametrize(("name", "billions"), PUBLISHED_BILLIONS.items())
@@ -272,10 +273,10 @@ def test_larger_limits_leave_less_kv():
 def test_a_model_that_does_not_fit_says_by_how_much():
     model, gpu = load_model("Qwen3-32B"), load_gpu("rtx4090")
     with pytest.raises(InputError, match=r"by [\d.]+ GiB") as refusal:
-        kv_blocks(model, gpu, 1, 16, 1.0, 2048, 256)
+        kv_blocks(model, gpu, Parallelism(), 16, 1.0, 2048, 256)
     short_gib = float(str(refusal.value).split("by ")[1].split()[0])
     enough = dataclasses.replace(gpu, memory_bytes=gpu.memory_bytes + (short_gib + 0.01) * 2**30)
-    assert 2 <= kv_blocks(model, enough, 1, 16, 1.0, 2048, 256) <= 6  # 0.01 GiB is 2.6 blocks.
+    assert 2 <= kv_blocks(model, enough, Parallelism(), 16, 1.0, 2048, 256) <= 6  # 0.01 GiB is 2.6 blocks.
 
 
 def test_a_model_that_does_not_fit_names_the_least_degree_that_does():

@@ -13,9 +13,10 @@ from jaxsim.costs import (
     builtin_costs,
     expected_active_experts,
 )
-from jaxsim.specs import load_gpu, load_model
+from jaxsim.specs import Parallelism, load_gpu, load_model
 from jaxsim.step import Batch, Shard, StepCost, hardware_of, step_cost, uniform_batch
 from jaxsim.step.cost import CHUNK_CACHED, CHUNK_TOKENS, DOUBLINGS, SEQUENCES, TOKENS
+from jaxsim.topology import make_fabric
 
 LLAMA, QWEN, GPT = map(load_model, ("Meta-Llama-3.1-8B", "Qwen3-30B-A3B", "gpt-oss-120b"))
 LLAMA_KERNELS = builtin_costs(LLAMA, load_gpu("rtx4090")).kernels(LLAMA, 1)
@@ -24,8 +25,10 @@ HARDWARE = hardware_of(load_gpu("rtxpro6000"))
 STEPS = 4000
 
 
-def tabulate(model, kernels, degree, hardware, scale):
-    return step_cost(Shard(model, degree, kernels, hardware), scale)
+def tabulate(model, kernels, degree, hardware, scale, link=None):
+    fabric = make_fabric(hardware.gpu, 8)
+    fabric = dataclasses.replace(fabric, hb=link or fabric.hb)
+    return step_cost(Shard(model, Parallelism(degree), kernels, hardware, fabric), scale)
 
 
 def from_pack(model, gpu, scale=None, degree=1):
@@ -193,7 +196,7 @@ def test_only_flash_attention_2_makes_a_mixed_step_dearer_than_its_parts(gpu, kv
 
 
 def test_unequal_contexts_cost_more_and_equal_ones_what_the_pack_says():
-    cost, shard = from_pack(LLAMA, "rtxpro6000", attention_only()), Shard(LLAMA, 1, KernelCosts(), HARDWARE)
+    cost, shard = from_pack(LLAMA, "rtxpro6000", attention_only()), Shard(LLAMA, Parallelism(), KernelCosts(), HARDWARE)
     equal_s, unequal_s = (cost.step_s(Batch(32, 32_000, longest, 0, 0, 0.0, 32)) for longest in (1000, 8000))
     a, b, c = HARDWARE.pack.decode_coefficients(shard.attention_shape(), 32)
     assert equal_s == pytest.approx(32 * float(a + b * 32_000 + c * 1000))
@@ -225,9 +228,9 @@ def test_derivatives_match_differences_and_the_scales_account_for_all_the_time()
 
     def total_s(inputs):
         kernels, link, scale = inputs
-        return times_s(tabulate(QWEN, kernels, 2, dataclasses.replace(HARDWARE, link=link), scale), work).sum()
+        return times_s(tabulate(QWEN, kernels, 2, HARDWARE, scale, link), work).sum()
 
-    inputs = (QWEN_KERNELS, HARDWARE.link, Calibration(step_s=1e-3, sequence_s=1e-5))
+    inputs = (QWEN_KERNELS, make_fabric("rtxpro6000", 8).hb, Calibration(step_s=1e-3, sequence_s=1e-5))
     gradient = jax.jit(jax.grad(total_s))(inputs)
     assert sum(jax.tree.leaves(jax.tree.map(jnp.multiply, gradient[2], inputs[2]))) == pytest.approx(
         float(total_s(inputs)), rel=1e-9

@@ -105,7 +105,7 @@ def test_the_gradient_reaches_every_kernel_and_obeys_eulers_identity(deployment)
 
     value, (by, by_arrival) = eqx.filter_value_and_grad(mean_e2el_ms)((deployment, jnp.asarray(WORKLOAD.arrival_s)))
     assert all(np.isfinite(leaf).all() and np.any(leaf != 0) for leaf in jax.tree.leaves(by.kernels))
-    assert by.link.bandwidth_bytes_per_s < 0 < by.link.latency_s
+    assert by.fabric.hb.bandwidth_bytes_per_s < 0 < by.fabric.hb.latency_s
     by_calibration = sum(jax.tree.leaves(jax.tree.map(jnp.multiply, by.calibration, deployment.calibration)))
     assert by_calibration + by_arrival @ WORKLOAD.arrival_s == pytest.approx(float(value), rel=1e-3)
 

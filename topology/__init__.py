@@ -4,9 +4,10 @@
     fabric = dataclasses.replace(fabric, hb_domain_size=k, nic=Link(bytes_per_s, fabric.nic.latency_s))  # Traced.
     fabric.idealized()  # The Rail-only paper's assumptions, as values: full efficiency, no latency, phases in turn.
 
-    group = Group(per_domain=8, domains=16, domain_stride=4)  # Or from `strided_group` or `placed_group`.
+    group = Group(per_domain=8, domains=16, domain_stride=4)  # Or `strided_group`, `placed_group`, `nested_groups`.
     collective_s(fabric, "all_gather", tensor_bytes, group)  # One of `COLLECTIVE_KINDS`; 0 on one GPU.
     send_s(fabric, message_bytes, domains_apart=1, cross_rail=0)  # 0 domains apart is inside the HB domain.
+    dispatch_s(fabric, token_bytes, choices, group, merged=False)  # Tokens to experts, as in DeepEP.
     bill_of_materials(fabric, Prices(transceiver_usd=150)).cost_usd
 
 Those are elementwise: sizes, groups and the fabric's numbers broadcast, may be traced, and need not be whole. A
@@ -30,11 +31,12 @@ On the host, with each parallel degree split into (inside a domain, across domai
 """
 
 from jaxsim.topology.bill import Bill, Prices, bill_of_materials, make_prices
-from jaxsim.topology.collectives import collective_s, send_s
+from jaxsim.topology.collectives import collective_s, dispatch_s, send_s
 from jaxsim.topology.fabric import COLLECTIVE_KINDS, FABRICS, Fabric, make_fabric
 from jaxsim.topology.failures import FAILURES, Impact, Spares, failure_impact
 from jaxsim.topology.group import Group, placed_group, strided_group
 from jaxsim.topology.link import Link
+from jaxsim.topology.placement import joined_group, nested_groups
 from jaxsim.topology.traffic import Exchange, Traffic, group_members, traffic_matrix
 
 __all__ = [
@@ -52,10 +54,13 @@ __all__ = [
     "Traffic",
     "bill_of_materials",
     "collective_s",
+    "dispatch_s",
     "failure_impact",
     "group_members",
+    "joined_group",
     "make_fabric",
     "make_prices",
+    "nested_groups",
     "placed_group",
     "send_s",
     "strided_group",

@@ -8,7 +8,7 @@ from jaxtyping import ArrayLike
 from jaxsim.costs.pack.collective import COLLECTIVES, ring_share
 from jaxsim.errors import InputError
 from jaxsim.specs.names import suggest
-from jaxsim.topology.fabric import COLLECTIVE_KINDS, Fabric
+from jaxsim.topology.fabric import Fabric
 from jaxsim.topology.group import Group, Values
 from jaxsim.topology.link import as_float
 
@@ -17,32 +17,76 @@ _Routed = Callable[[Values, Values], Values]
 
 
 def collective_s(fabric: Fabric, kind: str, tensor_bytes: ArrayLike, group: Group) -> Values:
-    """One of `COLLECTIVE_KINDS`; 0 on one GPU.
+    """One of `COLLECTIVE_KINDS`, or "graph_all_reduce", which is vLLM's own inside a domain; 0 on one GPU.
 
     Bytes are counted as nccl-tests does: the whole tensor, and for all-to-all one GPU's buffer with its own part.
     """
-    if kind not in COLLECTIVE_KINDS:
-        raise InputError(f"Unknown collective {kind!r}. {suggest(kind, COLLECTIVE_KINDS)}")
+    if kind not in COLLECTIVES:
+        raise InputError(f"Unknown collective {kind!r}. {suggest(kind, COLLECTIVES)}")
     if kind == "all_to_all":
         return _all_to_all_s(fabric, as_float(tensor_bytes), group)
+    if kind == "graph_all_reduce":
+        tensor_bytes, local = as_float(tensor_bytes), group.per_domain
+        own_s = _hb_latency_s(fabric, kind, local) + ring_share(kind, local) * _hb_tensor_s(
+            fabric, kind, tensor_bytes, local
+        )
+        return _blend(own_s, _ring_s(fabric, "all_reduce", tensor_bytes, group), _is_several(group.domains))
     return _ring_s(fabric, kind, as_float(tensor_bytes), group)
 
 
-def send_s(fabric: Fabric, message_bytes: ArrayLike, domains_apart: ArrayLike, cross_rail: ArrayLike = 0.0) -> Values:
-    """Point to point, while every GPU sends as far. `domains_apart` is 0 inside a domain; `cross_rail` is 0 or 1."""
+def send_s(
+    fabric: Fabric,
+    message_bytes: ArrayLike,
+    domains_apart: ArrayLike,
+    cross_rail: ArrayLike = 0.0,
+    *,
+    one_sided: bool = False,
+) -> Values:
+    """Point to point, while every GPU sends as far. `domains_apart` is 0 inside a domain; `cross_rail` is 0 or 1.
+
+    It is NCCL's send, or with `one_sided` an RDMA read or write.
+    """
     message_bytes, domains_apart, pair = as_float(message_bytes), as_float(domains_apart), as_float(2)
     # Packs time no send, but NCCL's all-to-all of two GPUs is one each way.
     hb_latency_s = _hb_latency_s(fabric, "all_to_all", pair)
     hb_s = _hb_tensor_s(fabric, "all_to_all", 2 * message_bytes, pair) / 2
 
     def routed_s(forwarded: Values, leaving: Values) -> Values:
-        nic_s, forward_s = _nic_s(fabric, "send_recv", message_bytes, leaving), forwarded * hb_s
+        nic_s = _nic_s(fabric, "one_sided" if one_sided else "send_recv", message_bytes, leaving)
+        forward_s = forwarded * hb_s
         overlap_s = fabric.pipelining * jnp.minimum(nic_s, forward_s)
         return fabric.nic.latency_s + forwarded * hb_latency_s + nic_s + forward_s - overlap_s
 
     leaving = jnp.minimum(domains_apart / fabric.domains_per_leaf, 1)
     remote_s = _best_route_s(fabric, routed_s, as_float(cross_rail), leaving)
     return _blend(hb_latency_s + hb_s, remote_s, jnp.minimum(domains_apart, 1))
+
+
+def dispatch_s(fabric: Fabric, token_bytes: ArrayLike, choices: ArrayLike, group: Group, *, merged: bool) -> Values:
+    """Each GPU writes each of its tokens to `choices` experts drawn evenly from the group, to all peers at once.
+
+    These are DeepEP's kernels. The low-latency ones send a copy for each expert, straight to its GPU. With `merged`,
+    the high-throughput ones first exchange counts, then send one copy along the rail to each domain that has a chosen
+    expert, and from there one to each such GPU.
+    """
+    kind, token_bytes, local, domains = "all_to_all", as_float(token_bytes), group.per_domain, group.domains
+    if merged:
+        copies = group.size * (1 - (1 - 1 / group.size) ** choices)
+        hb_share, cross_rail = ring_share(kind, local), group.cross_rail
+        nic_copies = (domains / group.evenness - 1) * (1 - (1 - 1 / domains) ** choices)
+    else:
+        copies, hb_share, cross_rail = as_float(choices), (local - 1) / group.size, _crossing_rails(group)
+        nic_copies = copies * (1 - group.evenness / domains)
+    copies_s, spans = _hb_tensor_s(fabric, kind, copies * token_bytes, local), _is_several(domains)
+    hb_latency_s = _hb_latency_s(fabric, kind, jnp.minimum(group.size, 2))
+
+    def routed_s(forwarded: Values, leaving: Values) -> Values:
+        hb_s = (hb_share + forwarded * nic_copies / copies) * copies_s
+        nic_s = _nic_s(fabric, "one_sided", nic_copies * token_bytes, leaving)
+        latency_s = hb_latency_s + spans * (fabric.nic.latency_s + forwarded * fabric.hb.latency_s)
+        return (1 + merged) * latency_s + _blend(hb_s + nic_s, jnp.maximum(hb_s, nic_s), fabric.pipelining)
+
+    return _best_route_s(fabric, routed_s, cross_rail, _leaving_for_all(fabric, group))
 
 
 def _ring_s(fabric: Fabric, kind: str, tensor_bytes: Values, group: Group) -> Values:
@@ -73,7 +117,15 @@ def _ring_s(fabric: Fabric, kind: str, tensor_bytes: Values, group: Group) -> Va
         ring_hb_s = ring_hb_latency_s + sent * (local_share + forwarded / (local * group.evenness)) * pieces_s
         ring_nic_s = passes * (size - 1) * hop_s + _nic_s(fabric, kind, sent * rail_bytes, leaving)
         ring_s = jnp.maximum(ring_hb_s, ring_nic_s)
-        pipelined_s = jnp.minimum(ring_s, in_turn_s) if kind == "all_reduce" else ring_s
+        if kind == "all_reduce":
+            pipelined_s = jnp.minimum(ring_s, in_turn_s)
+        else:
+            # NCCL's low-latency protocol waits for a NIC only between domains. But half of its bytes are flags, and
+            # NCCL caps its rate near one NIC's.
+            flagged_s = 2 * jnp.maximum(
+                ring_hb_s - ring_hb_latency_s, _nic_s(fabric, kind, sent * tensor_bytes, leaving)
+            )
+            pipelined_s = jnp.minimum(ring_s, ring_hb_latency_s + rail_hops * hop_s + flagged_s)
         return _blend(in_turn_s, pipelined_s, fabric.pipelining * spans)
 
     # Of a ring's links from the members under one leaf, only the last goes up.
@@ -101,11 +153,17 @@ def _all_to_all_s(fabric: Fabric, tensor_bytes: Values, group: Group) -> Values:
         in_turn_s = jnp.where(forwarded > 0, hb_s + nic_s, pipelined_s)
         return _blend(in_turn_s, pipelined_s, fabric.pipelining)
 
-    # Even in a group that keeps to the same rails, only one of a domain's members is on the sender's.
-    cross_rail = 1 - (1 - group.cross_rail) / local
-    on_leaf = _domains_on_leaf(fabric, group)
-    leaving = jnp.maximum(domains - on_leaf, 0) / jnp.maximum(domains - 1, 1)
-    return _best_route_s(fabric, routed_s, cross_rail, leaving)
+    return _best_route_s(fabric, routed_s, _crossing_rails(group), _leaving_for_all(fabric, group))
+
+
+def _crossing_rails(group: Group) -> Values:
+    """Even in a group that keeps to the same rails, only one of a domain's members is on the sender's."""
+    return 1 - (1 - group.cross_rail) / group.per_domain
+
+
+def _leaving_for_all(fabric: Fabric, group: Group) -> Values:
+    """The share of the group's other domains that are under another leaf."""
+    return jnp.maximum(group.domains - _domains_on_leaf(fabric, group), 0) / jnp.maximum(group.domains - 1, 1)
 
 
 def _best_route_s(fabric: Fabric, routed_s: _Routed, cross_rail: Values, leaving: Values) -> Values:

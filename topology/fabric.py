@@ -2,12 +2,15 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Int
 
-from jaxsim.costs.pack import PACK_FAMILIES, GpuPack, load_pack, nearest_pack, spec_sheet
+from jaxsim.costs.chosen_pack import Constant, pack_of
+from jaxsim.costs.pack import GpuPack
 from jaxsim.errors import InputError
 from jaxsim.specs import Gpu, load_gpu, parse_bandwidth, parse_duration
 from jaxsim.specs.names import suggest
@@ -24,14 +27,17 @@ MAX_GPUS = 2**24
 # best rate that any collective sustained, which is also what `jaxsim fit` stores as a NIC's bandwidth.
 NIC_LATENCY_S = 10.7e-6
 NIC_EFFICIENCY = {"all_reduce": 1.0, "all_gather": 0.99, "reduce_scatter": 1.0, "all_to_all": 0.92, "send_recv": 0.51}
+# An assumption. NCCL's send has few channels to its one peer. One-sided reads and writes keep many transfers in flight,
+# as its all-to-all does.
+NIC_EFFICIENCY["one_sided"] = NIC_EFFICIENCY["all_to_all"]
 
 
-def _kind_index(kind: str | ArrayLike) -> Array:
+def _kind_index(kind: str | ArrayLike) -> Any:
     if not isinstance(kind, str):
-        return jnp.asarray(kind)
+        return kind
     if kind not in FABRICS:
         raise InputError(f"Unknown --fabric {kind!r}. {suggest(kind, FABRICS)}")
-    return jnp.asarray(FABRICS.index(kind))
+    return np.asarray(FABRICS.index(kind))
 
 
 class Fabric(eqx.Module):
@@ -49,7 +55,7 @@ class Fabric(eqx.Module):
     oversubscription: Values = eqx.field(converter=as_float)  # A leaf switch's ports down, for each port up.
     pipelining: Values = eqx.field(converter=as_float)  # 1: both links work at once, as in NCCL. 0: in turn.
     hb_costs: dict[str, HbCost]  # By collective.
-    nic_efficiency: dict[str, Values]  # By collective, and for "send_recv".
+    nic_efficiency: dict[str, Values]  # By collective, and for "send_recv" and "one_sided".
 
     def is_kind(self, name: str) -> Values:
         return self.kind == FABRICS.index(name)
@@ -102,15 +108,17 @@ def make_fabric(
     oversubscription: float = 1.0,
     pipelined: bool = True,
     pack: GpuPack | None = None,
+    whole_domains: bool = True,
 ) -> Fabric:
     """A fabric that can be built, from host values. What is left out is the GPU's.
 
-    Bandwidths and latencies are text with a unit, or numbers in bytes per second and seconds.
+    Bandwidths and latencies are text with a unit, or numbers in bytes per second and seconds. Without
+    `whole_domains`, the last HB domain may be partly empty.
     """
     gpu = load_gpu(gpu) if isinstance(gpu, str) else gpu
-    pack = pack or _pack_of(gpu)
+    pack = pack or pack_of(gpu)
     hb_domain_size = min(gpu.hb_domain_size, gpus) if hb_domain_size is None else hb_domain_size
-    check_sizes(gpus, hb_domain_size, radix, oversubscription)
+    check_sizes(gpus, hb_domain_size, radix, oversubscription, whole_domains)
     return Fabric(
         _kind_index(kind),
         as_float(gpus),
@@ -120,21 +128,18 @@ def make_fabric(
         as_float(radix),
         as_float(oversubscription),
         as_float(pipelined),
-        {each: tabulated(pack.collective(each, 2)) for each in COLLECTIVE_KINDS},
+        dict(tabulated(Constant(pack))),
         {each: as_float(efficiency) for each, efficiency in NIC_EFFICIENCY.items()},
     )
 
 
-def _pack_of(gpu: Gpu) -> GpuPack:
-    name = gpu.pack or gpu.name
-    return load_pack(name) if gpu.pack or name in PACK_FAMILIES else nearest_pack(spec_sheet(gpu))
-
-
-def check_sizes(gpus: int, hb_domain_size: int, radix: int, oversubscription: float) -> None:
+def check_sizes(
+    gpus: int, hb_domain_size: int, radix: int, oversubscription: float, whole_domains: bool = True
+) -> None:
     for option, value, least in ("--gpus", gpus, 1), ("--hb-domain-size", hb_domain_size, 1), ("--radix", radix, 4):
         if not least <= value <= MAX_GPUS or value % 1:
             raise InputError(f"{option} is {value}; give a whole number from {least} to {MAX_GPUS:,}.")
-    if gpus % hb_domain_size:
+    if whole_domains and gpus % hb_domain_size:
         raise InputError(
             f"{gpus:,} GPUs do not fill HB domains of {hb_domain_size:,}. Give an --hb-domain-size that divides "
             f"--gpus, or --gpus {math.ceil(gpus / hb_domain_size) * hb_domain_size}."

@@ -1,12 +1,17 @@
 """A pack's collective as a table, so that message sizes can be traced and every GPU's has the same shape."""
 
+import functools
+
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxsim.costs.pack import Collective
+from jaxsim.costs.chosen_pack import Constant
+from jaxsim.costs.median_pack import MedianPack
+from jaxsim.costs.pack import COLLECTIVES, GpuPack
 from jaxsim.costs.pack.collective import ring_share
 from jaxsim.topology.group import Values
 from jaxsim.topology.link import as_float
@@ -37,10 +42,24 @@ class HbCost(eqx.Module):
         return fewer + row_share * (more - fewer)
 
 
-def tabulated(collective: Collective) -> HbCost:
+@functools.lru_cache(maxsize=64)
+def tabulated(source: Constant) -> dict[str, HbCost]:
+    """Each of a pack's collectives. For the median of several packs, the median of their tables."""
+    packs = source.pack.members if isinstance(source.pack, MedianPack) else (source.pack,)
+    return {
+        kind: jax.tree.map(lambda *tables: np.median(tables, axis=0), *(_table(pack, kind) for pack in packs))
+        for kind in COLLECTIVES
+    }
+
+
+def _table(pack: GpuPack, kind: str) -> HbCost:
     gpus = np.maximum(_GPUS, 2)[:, None]  # One GPU sends nothing, so it has no efficiency of its own.
-    link_bytes = collective(_BYTES, gpus, 1.0, 0.0) / ring_share(collective.kind, gpus)
-    return HbCost(as_float(collective.hops(_GPUS)), as_float(link_bytes))
+    # vLLM's own all-reduce gives way to NCCL's on many GPUs.
+    few, many = (pack.collective(kind, int(count)) for count in (2, _GPUS[-1]))
+    is_few = few.gpu_counts[-1] >= _GPUS
+    link_bytes = np.where(is_few[:, None], few(_BYTES, gpus, 1.0, 0.0), many(_BYTES, gpus, 1.0, 0.0))
+    hops = np.where(is_few, few.hops(_GPUS), many.hops(_GPUS))
+    return HbCost(as_float(hops), as_float(link_bytes / ring_share(kind, gpus)))
 
 
 def flat_cost(efficiency: float = 1.0) -> HbCost:
@@ -57,5 +76,6 @@ def _octave(value: Values, knots: int) -> tuple[Int[Array, "*#designs"], Values]
 
 
 def _between(table: Float[Array, " knots"], index: Int[Array, "*#designs"], share: Values) -> Values:
+    table = jnp.asarray(table)
     low, high = (table.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False) for at in (index, index + 1))
     return low + share * (high - low)

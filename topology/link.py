@@ -1,12 +1,9 @@
 """The link between the GPUs of one HB domain."""
 
 import equinox as eqx
-import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
-
-def as_float(value: ArrayLike) -> Array:
-    return jnp.asarray(value, dtype=float)
+from jaxsim.costs.numbers import as_float as as_float
 
 
 class Link(eqx.Module):

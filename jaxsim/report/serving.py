@@ -38,7 +38,7 @@ def identity(deployment: Deployment) -> dict[str, Any]:
         "gpu": deployment.hardware.gpu.name,
         "quantization": model.expert_precision if model.experts else model.precision,
         "kv_cache_dtype": model.kv_precision,
-        "tensor_parallel_size": deployment.tensor_parallel_size,
+        "tensor_parallel_size": deployment.parallelism.tensor,
         "costs": " and ".join(sources),
     }
 

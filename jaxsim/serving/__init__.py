@@ -1,6 +1,9 @@
-"""Serving on one vLLM replica: its engine, statistics and derivatives."""
+"""Serving with vLLM: deployments, the engine, statistics and derivatives."""
 
-from jaxsim.serving.deployment import Deployment, deploy
+from jaxsim.serving.build import deploy
+from jaxsim.serving.deployment import Deployment
+from jaxsim.serving.disaggregation import Disaggregated, disaggregate
+from jaxsim.serving.flags import deployment_of
 from jaxsim.serving.result import Result
 from jaxsim.serving.scheduler import Failure, Scheduler
 from jaxsim.serving.sensitivity import elasticities
@@ -8,4 +11,17 @@ from jaxsim.serving.serve import serve
 from jaxsim.serving.simulation import simulate
 from jaxsim.serving.statistics import Slo
 
-__all__ = ["Deployment", "Failure", "Result", "Scheduler", "Slo", "deploy", "elasticities", "serve", "simulate"]
+__all__ = [
+    "Deployment",
+    "Disaggregated",
+    "Failure",
+    "Result",
+    "Scheduler",
+    "Slo",
+    "deploy",
+    "deployment_of",
+    "disaggregate",
+    "elasticities",
+    "serve",
+    "simulate",
+]

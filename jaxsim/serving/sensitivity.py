@@ -1,54 +1,68 @@
 """Elasticities: the percent change in each statistic for one percent more of each input."""
 
 import dataclasses
+import math
+from typing import TypeVar
 
 import jax
 from jaxtyping import Array
 
-from jaxsim.serving.cluster import Cluster, Pool
+from jaxsim.costs import Calibration
 from jaxsim.serving.deployment import Deployment
 from jaxsim.serving.derivative import log_rows_for
+from jaxsim.serving.disaggregation import PREFIXES, Disaggregated
 from jaxsim.serving.serve import serve
-from jaxsim.serving.simulation import simulate
+from jaxsim.serving.simulation import simulate, with_upkeep
 from jaxsim.serving.statistics import Slo
 from jaxsim.workload import Workload
 
-
-def inputs_of(deployment: Deployment) -> list[str]:
-    """The inputs that can matter to this deployment."""
-    moe = ["moe"] if deployment.model.experts else []
-    link = ["hb_bandwidth", "hb_latency"] if deployment.tensor_parallel_size > 1 else []
-    speeds = ["flops", "memory_bandwidth"] if deployment.speeds else []
-    return ["rate", "dense", *moe, "prefill_attention", "decode_attention", "head", *speeds, *link]
+_Deployed = TypeVar("_Deployed", Deployment, Disaggregated)
 
 
-def scaled(deployment: Deployment, workload: Workload, factors: dict[str, Array]) -> tuple[Deployment, Workload]:
-    """Both, with each named input multiplied by its factor. `flops` stands for the FLOP/s at every precision."""
-    link = deployment.link
-    now = {"hb_bandwidth": link.bandwidth_bytes_per_s, "hb_latency": link.latency_s} | deployment.speeds
-    now |= {
-        field.name: getattr(deployment.calibration, field.name) for field in dataclasses.fields(deployment.calibration)
-    }
-    changes = {name: now[name] * factor for name, factor in factors.items() if name not in ("rate", "flops")}
-    if "flops" in factors:
-        changes |= {name: rate * factors["flops"] for name, rate in deployment.speeds.items() if name.endswith("flops")}
+def inputs_of(deployment: Deployment | Disaggregated) -> list[str]:
+    """The inputs that can matter to this deployment's times."""
+    pools = deployment.pools
+    talks = any(pool.shard.parallelism.gpus > 1 for pool in pools)
+    spans = len(pools) > 1 or any(pool.shard.parallelism.gpus > pool.fabric.hb_domain_size for pool in pools)
+    unused = [] if any(pool.model.experts for pool in pools) else ["moe"]
+    unused += [] if talks else ["collective_latency", "collective_bandwidth"]
+    terms = (field.name for field in dataclasses.fields(Calibration) if field.name not in unused)
+    return [
+        "rate",
+        *(name for name in terms if any(getattr(pool.calibration, name) for pool in pools)),
+        *(["flops", "memory_bandwidth"] if all(pool.speeds for pool in pools) else []),
+        *(["hb_bandwidth", "hb_latency", "nic_bandwidth", "hb_domain_size"] if talks or spans else []),
+        *(["nic_latency"] if spans else []),
+    ]
+
+
+def scaled(deployment: _Deployed, workload: Workload, factors: dict[str, Array]) -> tuple[_Deployed, Workload]:
+    """Both, with each named input multiplied by its factor in every pool. `flops` stands for every precision's."""
+    changes = {}
+    for prefix, pool in zip(PREFIXES if len(deployment.pools) > 1 else [""], deployment.pools, strict=True):
+        for name, now in pool.numbers.items():
+            if (key := "flops" if name.endswith("_flops") and "flops" in factors else name) in factors:
+                changes[prefix + name] = now * factors[key]
     return deployment.replace(**changes), workload.at_rate(factors.get("rate", 1.0))
 
 
-def elasticities(deployment: Deployment, workload: Workload, slo: Slo | None = None) -> dict[str, dict[str, float]]:
-    """d log(statistic) / d log(input), by statistic and then by input. It is 0 where the statistic is."""
-    log_rows = max(log_rows_for(deployment.scheduler, workload), int(simulate(deployment, workload, slo).log_rows))
+def elasticities(deployment: _Deployed, workload: Workload, slo: Slo | None = None) -> dict[str, dict[str, float]]:
+    """d log(statistic) / d log(input), by statistic and then by input. It is 0 where the statistic is 0 or infinite."""
+    log_rows = max(
+        log_rows_for(deployment.pools[-1].scheduler, workload), int(simulate(deployment, workload, slo).log_rows)
+    )
 
     def summary(factors: dict[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
         changed, load = scaled(deployment, workload, factors)
-        cluster = Cluster((Pool(changed.step_cost(), changed.scheduler),))
-        result = serve(cluster, load, slo, log_rows=log_rows, may_overflow=False)
+        result = with_upkeep(changed, serve(changed.cluster(), load, slo, log_rows=log_rows, may_overflow=False))
         values = {name: value for name, value in result.summary.items() if value.dtype == float}
         return values, values
 
     inputs = inputs_of(deployment)
     slopes, values = jax.device_get(jax.jacfwd(summary, has_aux=True)(dict.fromkeys(inputs, 1.0)))
     return {
-        statistic: {name: float(slopes[statistic][name] / value) if value else 0.0 for name in inputs}
+        statistic: {
+            name: float(slopes[statistic][name] / value) if 0 < abs(value) < math.inf else 0.0 for name in inputs
+        }
         for statistic, value in values.items()
     }

@@ -1,19 +1,22 @@
 """Simulating a workload on a deployment."""
 
+import dataclasses
+
 import jax
 import numpy as np
 
 from jaxsim.errors import InputError
-from jaxsim.serving.cluster import Cluster, Pool
 from jaxsim.serving.deployment import Deployment
+from jaxsim.serving.disaggregation import Disaggregated
 from jaxsim.serving.result import Result
 from jaxsim.serving.serve import serve
 from jaxsim.serving.statistics import Slo
+from jaxsim.serving.upkeep import upkeep_summary
 from jaxsim.workload import Workload
 
 
 def simulate(
-    deployment: Deployment, workload: Workload, slo: Slo | None = None, *, log_rows: int | None = None
+    deployment: Deployment | Disaggregated, workload: Workload, slo: Slo | None = None, *, log_rows: int | None = None
 ) -> Result:
     """Serve `workload`. A pure function of pytrees, for use under `jit`, `vmap`, `grad` and `jacfwd`.
 
@@ -25,4 +28,10 @@ def simulate(
             "jaxsim needs 64-bit times. Leave jax_enable_x64 on, as importing jaxsim sets it, "
             "and keep arrival times in float64."
         )
-    return serve(Cluster((Pool(deployment.step_cost(), deployment.scheduler),)), workload, slo, log_rows=log_rows)
+    return with_upkeep(deployment, serve(deployment.cluster(), workload, slo, log_rows=log_rows))
+
+
+def with_upkeep(deployment: Deployment | Disaggregated, result: Result) -> Result:
+    """With the GPUs, dollars and joules in its summary."""
+    added = upkeep_summary(deployment.upkeep(), result.summary["output_throughput"])
+    return dataclasses.replace(result, summary=result.summary | added)

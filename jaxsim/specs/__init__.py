@@ -5,6 +5,7 @@ from jaxsim.specs.builtin_models import BUILTIN_MODELS, load_model
 from jaxsim.specs.gpu import Gpu, default_limits
 from jaxsim.specs.memory import kv_blocks
 from jaxsim.specs.model import Matrix, ModelShape
+from jaxsim.specs.parallelism import Parallelism
 from jaxsim.specs.precision import BYTES_PER_ELEMENT, BYTES_PER_WEIGHT, KvPrecision, Precision
 from jaxsim.specs.units import parse_bandwidth, parse_duration, parse_size
 
@@ -17,6 +18,7 @@ __all__ = [
     "KvPrecision",
     "Matrix",
     "ModelShape",
+    "Parallelism",
     "Precision",
     "default_limits",
     "kv_blocks",

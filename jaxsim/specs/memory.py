@@ -1,8 +1,13 @@
 """How much of a GPU is left for the KV cache."""
 
+import contextlib
+import dataclasses
+from typing import NamedTuple
+
 from jaxsim.errors import InputError
 from jaxsim.specs.gpu import Gpu
 from jaxsim.specs.model import ModelShape
+from jaxsim.specs.parallelism import GATHERING, MAX_STAGES, Parallelism
 from jaxsim.specs.precision import BYTES_PER_ELEMENT
 from jaxsim.specs.units import GIB
 
@@ -13,64 +18,92 @@ _SAMPLER_BYTES_PER_LOGIT = 2 + 4 + 2 * 12
 _LIBRARY_BYTES = GIB // 8
 _NCCL_BYTES = GIB // 2
 _LEAST_BLOCKS = 2
+_EXPERT_CHUNK_TOKENS = 16_384  # The experts take the tokens gathered from all ranks so many at a time.
+
+
+class _Stage(NamedTuple):
+    """What one GPU of a pipeline stage holds."""
+
+    blocks: float
+    block_bytes: int
+    weight_bytes: float
+    working_bytes: int
 
 
 def kv_blocks(
     model: ModelShape,
     gpu: Gpu,
-    tensor_parallel_size: int,
+    parallelism: Parallelism,
     block_size: int,
     gpu_memory_utilization: float,
     max_num_batched_tokens: int,
     max_num_seqs: int,
 ) -> int:
-    """An estimate of vLLM's `num_gpu_blocks`. A block spans all layers, and one is a placeholder."""
-    model.check_tensor_parallel_size(tensor_parallel_size)
+    """An estimate of vLLM's `num_gpu_blocks` for one rank. A block spans all layers, and one is a placeholder."""
+    parallelism.check(model)
     if not 0 < gpu_memory_utilization <= 1:
         raise InputError(f"gpu_memory_utilization is {gpu_memory_utilization}; give a fraction above 0, up to 1.")
     if min(block_size, max_num_batched_tokens, max_num_seqs) < 1:
         raise InputError("block_size, max_num_batched_tokens and max_num_seqs must each be at least 1.")
     allowed_bytes = gpu.memory_bytes * gpu_memory_utilization
 
-    def block_bytes(degree: int) -> int:
-        return block_size * model.layers * model.kv_bytes(degree)
+    def stage(split: Parallelism, layers: range) -> _Stage:
+        block_bytes = block_size * len(layers) * model.kv_bytes(split.tensor)
+        weight_bytes = model.weight_bytes(split.tensor, layers, split.local_experts(model) / split.expert_slices)
+        sampled = min(max_num_seqs, max_num_batched_tokens) * (layers.stop == model.layers)
+        working_bytes = _activation_bytes(model, split, max_num_batched_tokens, sampled) + _LIBRARY_BYTES
+        working_bytes += _NCCL_BYTES * (split.gpus > 1)
+        blocks = (allowed_bytes - weight_bytes - working_bytes) / block_bytes
+        return _Stage(blocks, block_bytes, weight_bytes, working_bytes)
 
-    def working_bytes(degree: int) -> int:
-        activation_bytes = _activation_bytes(model, degree, max_num_batched_tokens, max_num_seqs)
-        return activation_bytes + _LIBRARY_BYTES + (_NCCL_BYTES if degree > 1 else 0)
+    def fullest(split: Parallelism) -> _Stage:
+        return min(stage(split, layers) for layers in split.stage_layers(model))
 
-    def blocks(degree: int) -> float:
-        return (allowed_bytes - model.weight_bytes(degree) - working_bytes(degree)) / block_bytes(degree)
-
-    degree = tensor_parallel_size
-    if blocks(degree) < _LEAST_BLOCKS:
-        fitting = [other for other in model.tensor_parallel_sizes if blocks(other) >= _LEAST_BLOCKS]
-        raise InputError(
-            f"{model.name} does not fit on {gpu.name} at tensor-parallel size {degree}, by "
-            f"{(_LEAST_BLOCKS - blocks(degree)) * block_bytes(degree) / GIB:.2f} GiB a GPU: weights take "
-            f"{model.weight_bytes(degree) / GIB:.1f} GiB and working memory {working_bytes(degree) / GIB:.1f} of the "
-            f"{allowed_bytes / GIB:.1f} allowed. {_remedy(fitting, gpu)}"
+    blocks, block_bytes, weight_bytes, working_bytes = fullest(parallelism)
+    if blocks < _LEAST_BLOCKS:
+        fitting = (flag for flag, other in _others(model, gpu, parallelism) if fullest(other).blocks >= _LEAST_BLOCKS)
+        remedy = next(
+            (f"It fits with {flag}." for flag in fitting),
+            "Choose a larger GPU, a smaller --quantization or a higher --gpu-memory-utilization.",
         )
-    return int(blocks(degree))
+        raise InputError(
+            f"{model.name} does not fit on {gpu.name} at {_sizes(parallelism)}, by "
+            f"{(_LEAST_BLOCKS - blocks) * block_bytes / GIB:.2f} GiB a GPU: weights take {weight_bytes / GIB:.1f} GiB "
+            f"and working memory {working_bytes / GIB:.1f} of the {allowed_bytes / GIB:.1f} allowed. {remedy}"
+        )
+    return int(blocks)
 
 
-def _remedy(fitting: list[int], gpu: Gpu) -> str:
-    others = "Choose a larger GPU, a smaller --quantization or a higher --gpu-memory-utilization."
-    if not fitting:
-        return f"It fits at no tensor-parallel size. {others}"
-    if fitting[0] > gpu.hb_domain_size:
-        return f"It needs tensor-parallel size {fitting[0]}, but the HB domain has {gpu.hb_domain_size} GPUs. {others}"
-    return f"It fits with --tensor-parallel-size {fitting[0]}."
+def _sizes(parallelism: Parallelism) -> str:
+    others = {"pipeline": parallelism.pipeline, "data": parallelism.data}
+    named = {"tensor": parallelism.tensor} | {name: size for name, size in others.items() if size > 1}
+    return " and ".join(f"{name}-parallel size {size}" for name, size in named.items())
 
 
-def _activation_bytes(model: ModelShape, tensor_parallel_size: int, tokens: int, sequences: int) -> int:
+def _others(model: ModelShape, gpu: Gpu, parallelism: Parallelism) -> list[tuple[str, Parallelism]]:
+    """Splits to suggest, with their flags: TP inside the GPU's HB domain, and then the widest of those with PP."""
+    sizes = [size for size in model.tensor_parallel_sizes if size <= max(gpu.hb_domain_size, parallelism.tensor)]
+    choices = [{"tensor": size} for size in sizes]
+    choices += [{"tensor": sizes[-1], "pipeline": stages} for stages in range(2, MAX_STAGES + 1)]
+    others = []
+    for choice in choices:
+        with contextlib.suppress(InputError):
+            other = dataclasses.replace(parallelism, **choice)  # type: ignore[arg-type]
+            other.check(model)
+            others.append((" ".join(f"--{name}-parallel-size {size}" for name, size in choice.items()), other))
+    return others
+
+
+def _activation_bytes(model: ModelShape, parallelism: Parallelism, tokens: int, sequences: int) -> int:
     """The peak of a full step: inside an MLP or inside the sampler, which never overlap."""
 
-    def mlp_width(size: int) -> int:  # Gate, up and their product, then the output.
-        return 3 * size // tensor_parallel_size + model.hidden_size
+    def mlp_width(size: int, slices: int) -> int:  # Gate, up and their product, then the output.
+        return 3 * size // slices + model.hidden_size
 
-    visited = max(1, model.experts_per_token)
-    widest = max(visited * mlp_width(model.intermediate_size), mlp_width(model.dense_intermediate_size))
-    layer_width = 2 * model.hidden_size + widest  # With input and residual.
-    sampler_bytes = min(sequences, tokens) * model.vocab_size * _SAMPLER_BYTES_PER_LOGIT
-    return max(tokens * layer_width * BYTES_PER_ELEMENT, sampler_bytes)
+    hidden = model.hidden_size
+    plain = tokens * mlp_width(model.dense_intermediate_size or model.intermediate_size, parallelism.tensor)
+    gathered = tokens * parallelism.data * (parallelism.data > 1 and parallelism.all2all_backend == GATHERING)
+    visits = max(tokens, min(gathered, _EXPERT_CHUNK_TOKENS)) * model.experts_per_token
+    routed = visits * mlp_width(model.intermediate_size, parallelism.expert_slices) + 2 * gathered * hidden
+    layer_elements = 2 * tokens * hidden + max(plain, routed)  # With input and residual.
+    return max(layer_elements * BYTES_PER_ELEMENT, sequences * model.vocab_size * _SAMPLER_BYTES_PER_LOGIT)

@@ -183,24 +183,38 @@ class ModelShape:
     def head_matrix(self, tensor_parallel_size: int = 1) -> Matrix:
         return Matrix(-(-self.vocab_size // tensor_parallel_size), self.hidden_size, "bf16", 1)
 
+    def moe_layers_among(self, layers: range) -> int:
+        """The dense layers come first."""
+        return len(range(max(layers.start, self.dense_layers), layers.stop)) if self.experts else 0
+
     def parameters(self, tensor_parallel_size: int = 1) -> int:
         """On one GPU. Biases, vision towers and layers for multi-token prediction are left out."""
         return sum(matrix.outputs * matrix.inputs * matrix.repeats for matrix in self._weights(tensor_parallel_size))
 
-    def weight_bytes(self, tensor_parallel_size: int = 1) -> float:
-        """On one GPU."""
+    def weight_bytes(
+        self, tensor_parallel_size: int = 1, layers: range | None = None, experts: float | None = None
+    ) -> float:
+        """On one GPU, which holds `layers` and so many `experts` of each. By default, its slice of them all."""
         return sum(
             outputs * inputs * count * BYTES_PER_WEIGHT[precision]
-            for outputs, inputs, precision, count in self._weights(tensor_parallel_size)
+            for outputs, inputs, precision, count in self._weights(tensor_parallel_size, layers, experts)
         )
 
-    def _weights(self, degree: int) -> list[Matrix]:
-        expert_width = (2 + self.gated_mlp) * self.intermediate_size // degree
+    def _weights(self, degree: int, layers: range | None = None, experts: float | None = None) -> list[Matrix]:
+        layers = range(self.layers) if layers is None else layers
+        experts = self.experts / degree if experts is None else experts
+        count, moe = len(layers), self.moe_layers_among(layers)
+        is_first, is_last = layers.start == 0, layers.stop == self.layers
+        tables = is_first or is_last if self.tied_embeddings else is_first + is_last  # The embedding and the head.
+        expert_width = round((2 + self.gated_mlp) * self.intermediate_size * experts)
         return [
-            *self.attention_matrices(degree).values(),
-            *self.mlp_matrices(degree).values(),
-            Matrix(expert_width, self.hidden_size, self.expert_precision, self.experts * self.moe_layers),
-            Matrix(self.experts, self.hidden_size, "bf16", self.moe_layers),  # Routers, repeated on each GPU,
-            Matrix(1, self.hidden_size, "bf16", 2 * self.layers + 1),  # as norms are.
-            self.head_matrix(degree)._replace(repeats=1 if self.tied_embeddings else 2),
+            *(matrix._replace(repeats=count) for matrix in self.attention_matrices(degree).values()),
+            *(
+                matrix._replace(repeats=moe if name.startswith("shared_") else count - moe)
+                for name, matrix in self.mlp_matrices(degree).items()
+            ),
+            Matrix(expert_width, self.hidden_size, self.expert_precision, moe),
+            Matrix(self.experts, self.hidden_size, "bf16", moe),  # Routers, repeated on each GPU,
+            Matrix(1, self.hidden_size, "bf16", 2 * count + is_last),  # as norms are.
+            self.head_matrix(degree)._replace(repeats=tables),
         ]

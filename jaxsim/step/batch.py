@@ -17,3 +17,5 @@ class Batch(NamedTuple):
     padded_tokens: Int[Array, "*steps"]  # All tokens, rounded up to a CUDA graph's size.
     # Over the decodes, the least of context and sliding window. None counts as 0, and unlike 0 passes through `vmap`.
     window_sum: Int[Array, "*steps"] | None = None
+    # The `padded_tokens` of all the ranks that share the experts. None is for an engine of one rank.
+    group_tokens: Int[Array, "*steps"] | None = None

@@ -10,23 +10,29 @@ from jaxsim.step.batch import Batch
 from jaxsim.step.grid import Grid, row
 
 TOKENS = Grid(bits=6, top=2**14)  # Resolves every 16-token stair up to 2,048.
+GROUP_TOKENS = Grid(bits=4, top=2**20)
 SEQUENCES = Grid(bits=4, top=2**10)
 DOUBLINGS = Grid(bits=0, top=2**14)  # Exact for decode and mixed attention, whose knots are powers of 2.
 CHUNK_TOKENS = Grid(bits=4, top=2**16, finest_bits=4)  # Any coarser, and the table adds to the fit's error.
 CHUNK_CACHED = Grid(bits=0, top=2**14, finest_bits=4)
+GRIDS = {"tokens": TOKENS, "group_tokens": GROUP_TOKENS, "sequences": SEQUENCES}
 
 _Size = Int[ArrayLike, ""]
 
 
 class StepCost(eqx.Module):
-    """Seconds for the whole model. Its shapes are the same for every model, GPU and tensor-parallel size."""
+    """Seconds for the whole model. Its shapes are the same for every model, GPU and parallelism."""
 
-    by_tokens: Float[Array, "token_cells 2"]  # Dense layers, MoE and all-reduces.
+    by_tokens: Float[Array, "token_cells 2"]  # Dense layers, their exchanges, and one rank's experts.
+    by_group_tokens: Float[Array, "group_cells 2"]  # The experts that several ranks share, and the gathers for them.
     by_sequences: Float[Array, "sequence_cells 2"]  # The head, the gather of its logits, and the host's time.
     by_decodes: Float[Array, "doublings entries"]  # The coefficients of sliding, decode and mixed attention.
     by_prefill_tokens: Float[Array, "doublings 4"]  # Mixed attention's `chunk_coefficients`.
     by_chunk: Float[Array, "chunk_cells 4"]  # Bilinear in tokens and cached tokens.
     prefill_launch_s: Float[Array, ""]
+    uneven_by_tokens: Float[Array, "token_cells 4"]  # Of `by_tokens` in a pipeline: the experts' part, and the sends.
+    by_stage: Float[Array, "most_stages 2"]  # Its share of all layers, and of those with experts.
+    ranks: Float[Array, ""]  # That share the experts.
     front_end_s: Float[Array, ""]  # These two are the `Calibration`'s, for the engine to read.
     front_end_token_s: Float[Array, ""]
 
@@ -41,7 +47,26 @@ class StepCost(eqx.Module):
         sequences = batch.decodes + batch.chunks
         (layers_s,) = TOKENS.look_up(self.by_tokens, batch.padded_tokens)
         (head_s,) = SEQUENCES.look_up(self.by_sequences, sequences)
+        if batch.group_tokens is not None:
+            layers_s += GROUP_TOKENS.look_up(self.by_group_tokens, batch.group_tokens)[0]
         return jnp.where(sequences > 0, layers_s + head_s + self.attention_s(batch), 0.0)
+
+    def stages_s(self, batch: Batch, stages: int) -> Float[Array, " stages"]:
+        """`step_s` by pipeline stage. The last has the head and the host's time, and the others a send each."""
+        step_s, sequences = self.step_s(batch), batch.decodes + batch.chunks
+        if stages == 1:
+            return step_s[None]
+        (head_s,) = SEQUENCES.look_up(self.by_sequences, sequences)
+        experts_s, sends_s = TOKENS.look_up(self.uneven_by_tokens, batch.padded_tokens)
+        if batch.group_tokens is not None:
+            experts_s += GROUP_TOKENS.look_up(self.by_group_tokens, batch.group_tokens)[0]
+        layers_s = step_s - head_s - experts_s - sends_s
+        ends_s = [sends_s / (stages - 1)] * (stages - 1) + [head_s]
+        times_s = (
+            self.by_stage[stage, 0] * layers_s + self.by_stage[stage, 1] * experts_s + end_s
+            for stage, end_s in enumerate(ends_s)
+        )
+        return jnp.stack([jnp.where(sequences > 0, time_s, 0.0) for time_s in times_s])
 
     def attention_s(self, batch: Batch) -> Float[Array, ""]:
         terms = context_terms(jnp.asarray(batch.context_sum, float), jnp.asarray(batch.context_max, float))
@@ -64,7 +89,7 @@ class StepCost(eqx.Module):
 def uniform_batch(
     cost: StepCost, window: _Size, decodes: _Size, context: _Size, prefill_tokens: _Size, cached: _Size
 ) -> Batch:
-    """Decodes of one context beside at most one chunk, without padding. `window` is the model's sliding window."""
+    """Decodes of one context beside at most one chunk, unpadded, on every rank. `window` is the sliding window."""
     return Batch(
         decodes=jnp.asarray(decodes),
         context_sum=jnp.multiply(decodes, context),
@@ -74,4 +99,5 @@ def uniform_batch(
         chunk_s=cost.chunk_s(prefill_tokens, cached),
         padded_tokens=jnp.add(decodes, prefill_tokens),
         window_sum=jnp.minimum(context, window) * decodes,
+        group_tokens=jnp.add(decodes, prefill_tokens) * cost.ranks.astype(int),
     )

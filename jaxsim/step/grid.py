@@ -1,6 +1,7 @@
 """Tables over whole numbers, with cells that widen as floating-point numbers do, and a lookup in constant time."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +21,7 @@ class Grid:
     top: int  # A power of 2.
     finest_bits: int = 0  # No cell is narrower than 2**finest_bits.
 
-    @property
+    @cached_property
     def ends(self) -> Int[np.ndarray, "2 cells"]:
         """Each cell's first and last member. The endless cell takes its slope from one doubling."""
         lasts = [0]

@@ -3,12 +3,15 @@
 import dataclasses
 
 import jax
+import numpy as np
 
 from jaxsim.costs import outside_measured_range
 from jaxsim.costs.median_pack import MedianPack
-from jaxsim.costs.pack import spec_sheet
+from jaxsim.costs.pack import COLLECTIVES, GpuPack, spec_sheet
 from jaxsim.costs.pack.shape import Shape
-from jaxsim.step.operators import ALL_GATHER, ALL_REDUCE
+from jaxsim.specs.parallelism import GATHERING
+from jaxsim.step.communication import exchanges
+from jaxsim.step.experts import pack_tokens
 from jaxsim.step.shard import Shard
 
 _SCALE_BLOCK = 128
@@ -17,14 +20,15 @@ _SCALE_BLOCK = 128
 def cost_notes(shard: Shard, context: int = 0, step_tokens: int = 0, sequences: int = 0) -> list[str]:
     """For a run that reaches these sizes; 0 is for one that is not known."""
     notes = outside_measured_range(shard.kernels, context, step_tokens, sequences)
-    pack, gpus = shard.hardware.source, shard.tensor_parallel_size
-    model = shard.model
-    width = model.intermediate_size // gpus
+    pack, model, parallelism = shard.hardware.source, shard.model, shard.parallelism
+    width = model.intermediate_size // (parallelism.expert_slices if model.experts else parallelism.tensor)
     if "fp8_block" in (model.precision, model.expert_precision) and width % _SCALE_BLOCK:
         notes.append(
             f"Each GPU's part of an MLP is {width:,} wide, which cuts the blocks of {_SCALE_BLOCK} that share an FP8 "
             "scale. vLLM may refuse this tensor-parallel size."
         )
+    if shard.kernels.moe is not None and (parallelism.expert or parallelism.data > 1) and parallelism.expert_gpus > 1:
+        notes.append("The MoE layer was not measured under this split; it is priced by the busiest GPU's share.")
     if shard.unmeasured:
         notes += _sources(shard)
         # Under the name of the GPU that was measured, so that `_sources` is not repeated for each operator.
@@ -34,9 +38,28 @@ def cost_notes(shard: Shard, context: int = 0, step_tokens: int = 0, sequences: 
             notes += pack.notes(shape, **{name: size for name, size in sizes.items() if size})
     else:
         pack = shard.hardware.pack
-    for kind in (ALL_REDUCE, ALL_GATHER):
-        notes += pack.collective_notes(kind, gpus)
-    return list(dict.fromkeys(notes))
+    return list(dict.fromkeys(notes + _exchange_notes(shard, pack)))
+
+
+def _exchange_notes(shard: Shard, pack: GpuPack) -> list[str]:
+    parallelism, notes = shard.parallelism, []
+    if shard.fabric is None:
+        return []
+    domain = int(shard.fabric.hb_domain_size)
+    data = min(parallelism.data, max(domain // (parallelism.tensor * parallelism.pipeline), 1))
+    tensor = min(parallelism.tensor, domain)
+    in_domain = {"tensor": tensor, "data": data, "expert": tensor * data}
+    for exchange in exchanges(shard.model, parallelism):
+        if exchange.kind in COLLECTIVES:
+            notes += pack.collective_notes(exchange.kind, in_domain[exchange.over])
+    if parallelism.all2all_backend != GATHERING:
+        notes.append(f"{parallelism.all2all_backend} was not measured: it is priced by its bytes and its hops.")
+    if parallelism.gpus > domain:
+        notes.append(
+            f"An engine's {parallelism.gpus:,} GPUs span HB domains of {domain:,}. Times across NICs rest on messages "
+            "of 32 MiB and more, measured on one cluster."
+        )
+    return notes
 
 
 def _is_scaled(shard: Shard) -> bool:
@@ -87,7 +110,8 @@ def _pack_shapes(shard: Shard, context: int, tokens: int, sequences: int) -> lis
     if kernels.head is None:
         shapes.append((shard.head_shape, {"tokens": sequences}))
     if model.experts and kernels.moe is None:
-        shapes.append((shard.moe_shape, by_tokens))
+        moe_tokens = pack_tokens(shard, np.array(tokens * shard.parallelism.data))
+        shapes.append((shard.moe_shape, {"tokens": int(moe_tokens)}))
     if None in (kernels.attention.prefill, kernels.attention.decode) and model.sliding_layers < model.layers:
         shapes.append((shard.attention_shape(), attended))
     if window := model.sliding_window:

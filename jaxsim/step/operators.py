@@ -1,13 +1,11 @@
-"""The operators of a step other than attention, each for the whole model."""
+"""The kernels of a step other than attention, each for the whole model."""
 
-from jaxsim.costs import Calibration, expected_active_experts
+from jaxsim.costs import Calibration
 from jaxsim.costs.derived import streaming_s
 from jaxsim.costs.monotone import Seconds, Sizes
-from jaxsim.specs import BYTES_PER_ELEMENT
+from jaxsim.step.experts import experts_s
 from jaxsim.step.hardware import Hardware
 from jaxsim.step.shard import Shard
-
-ALL_REDUCE, ALL_GATHER = "graph_all_reduce", "all_gather"
 
 _SAMPLER_BYTES_PER_LOGIT = 2 + 4 + 4  # It reads the logits, writes them in 32 bits, and reads those.
 
@@ -25,16 +23,12 @@ def by_tokens_s(shard: Shard, calibration: Calibration, tokens: Sizes) -> dict[s
     times_s = {
         name: (calibration.moe if name == "router" else calibration.dense) * time_s for name, time_s in dense_s.items()
     }
-    if model.experts:
-        if kernels.moe is None:
-            moe_s = pack.moe_s(shard.moe_shape, tokens)
-        else:
-            moe_s = kernels.moe(tokens * model.experts_per_token, expected_active_experts(model, tokens))
-        times_s["experts"] = calibration.moe * model.moe_layers * moe_s
-    if shard.tensor_parallel_size > 1:
-        all_reduces = 2 * model.layers + 1  # After attention, after the MLP, and after the split embedding table.
-        times_s["all_reduce"] = all_reduces * _collective_s(shard, calibration, ALL_REDUCE, tokens * model.hidden_size)
-    return times_s
+    return times_s | (_experts(shard, calibration, tokens) if model.experts and shard.parallelism.data == 1 else {})
+
+
+def by_group_tokens_s(shard: Shard, calibration: Calibration, group_tokens: Sizes) -> dict[str, Seconds]:
+    """Those that follow the tokens of all ranks together."""
+    return _experts(shard, calibration, group_tokens) if shard.parallelism.data > 1 else {}
 
 
 def by_sequences_s(shard: Shard, calibration: Calibration, sequences: Sizes) -> dict[str, Seconds]:
@@ -47,8 +41,6 @@ def by_sequences_s(shard: Shard, calibration: Calibration, sequences: Sizes) -> 
         }
     else:
         times_s = {"lm_head_and_sampler": calibration.head * shard.kernels.head(sequences)}
-    if shard.tensor_parallel_size > 1:
-        times_s["all_gather"] = _collective_s(shard, calibration, ALL_GATHER, logits)
     times_s["host"] = calibration.step_s + calibration.sequence_s * sequences
     return times_s
 
@@ -66,9 +58,5 @@ def _moving_s(hardware: Hardware, moved_bytes: Sizes) -> Seconds:
     return streaming_s(hardware.terms, moved_bytes, hardware.gpu.l2_cache_bytes, hardware.memory_bandwidth_bytes_per_s)
 
 
-def _collective_s(shard: Shard, calibration: Calibration, kind: str, elements: Sizes) -> Seconds:
-    latency_s, time_s = (
-        shard.hardware.pack.collective_s(kind, size * BYTES_PER_ELEMENT, shard.tensor_parallel_size)
-        for size in (0, elements)
-    )
-    return calibration.collective_latency * latency_s + calibration.collective_bandwidth * (time_s - latency_s)
+def _experts(shard: Shard, calibration: Calibration, tokens: Sizes) -> dict[str, Seconds]:
+    return {"experts": calibration.moe * shard.model.moe_layers * experts_s(shard, tokens)}

@@ -1,13 +1,16 @@
 """One GPU's part of a model, and where the time of each of its operators comes from."""
 
+import dataclasses
 from typing import NamedTuple
 
 import equinox as eqx
 
 from jaxsim.costs import KernelCosts
 from jaxsim.costs.pack import AttentionShape, GemmShape, MlaShape, MoeShape
-from jaxsim.specs import BYTES_PER_ELEMENT, Matrix, ModelShape
+from jaxsim.specs import BYTES_PER_ELEMENT, Matrix, ModelShape, Parallelism
+from jaxsim.specs.parallelism import GATHERING
 from jaxsim.step.hardware import Hardware
+from jaxsim.topology import Fabric
 
 # vLLM runs FlashAttention 3 on Hopper and FlashInfer on Blackwell servers. On these families it runs version 2,
 # unless that lacks a feature: an FP8 cache, attention sinks or MLA's decodes.
@@ -30,14 +33,15 @@ class Shard(eqx.Module):
     """An operator is priced by `kernels` if they measured it, and otherwise by the hardware's pack."""
 
     model: ModelShape = eqx.field(static=True)
-    tensor_parallel_size: int = eqx.field(static=True)
+    parallelism: Parallelism = eqx.field(static=True)  # Of one engine, so `data` is 1 for a dense model.
     kernels: KernelCosts
     hardware: Hardware
+    fabric: Fabric | None = None  # Without one, a step is its kernels alone.
 
     @property
     def gemms(self) -> dict[str, Repeated]:
         """Those that every token goes through, and that no measured family covers."""
-        model, degree, kernels = self.model, self.tensor_parallel_size, self.kernels
+        model, degree, kernels = self.model, self.parallelism.tensor, self.kernels
         matrices = model.attention_matrices(degree) if kernels.layer is None else {}
         matrices.pop("kv_b_proj", None)  # MLA's own times include it.
         if kernels.layer is None or model.experts:
@@ -49,7 +53,7 @@ class Shard(eqx.Module):
     @property
     def streams(self) -> dict[str, Stream]:
         """Like `gemms`."""
-        model, degree, kernels = self.model, self.tensor_parallel_size, self.kernels
+        model, degree, kernels = self.model, self.parallelism.tensor, self.kernels
         norm_width = 4 * model.hidden_size  # It adds the residual, so it reads and writes two tensors.
         rotated_width = 2 * (model.heads // degree + model.local_kv_heads(degree)) * model.head_dim
         widths: dict[str, tuple[int, float]] = {}
@@ -67,16 +71,22 @@ class Shard(eqx.Module):
 
     @property
     def head_shape(self) -> GemmShape:
-        return _gemm(self.model.head_matrix(self.tensor_parallel_size))
+        return _gemm(self.model.head_matrix(self.parallelism.tensor))
 
     @property
     def moe_shape(self) -> MoeShape:
-        model = self.model
+        model, parallelism = self.model, self.parallelism
         sizes = model.hidden_size, model.intermediate_size, model.experts, model.experts_per_token
-        return MoeShape(*sizes, tp=self.tensor_parallel_size, precision=model.expert_precision)
+        if parallelism.all2all_backend != GATHERING:
+            # A pack's expert-parallel rows handle every token of the group. Here a GPU sees only the visits to its own.
+            return MoeShape(*sizes[:2], parallelism.local_experts(model), 1, precision=model.expert_precision, skew=0)
+        # Where the experts do not divide evenly, the fullest GPU counts.
+        groups = -(-model.experts // parallelism.local_experts(model))
+        shape = MoeShape(*sizes, tp=parallelism.expert_slices, ep=groups, precision=model.expert_precision)
+        return shape if parallelism.expert_skew is None else dataclasses.replace(shape, skew=0)
 
     def attention_shape(self, window: int = 0) -> AttentionShape | MlaShape:
-        model, degree = self.model, self.tensor_parallel_size
+        model, degree = self.model, self.parallelism.tensor
         heads = model.heads // degree
         if model.kv_lora_rank:
             sizes = model.kv_lora_rank, model.rope_head_dim, model.head_dim, model.head_dim

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from jaxsim.costs import KernelCosts
 from jaxsim.costs.pack import GemmShape, MoeShape
 from jaxsim.costs.pack.shape import Shape
-from jaxsim.specs import BYTES_PER_ELEMENT, ModelShape, Precision
+from jaxsim.specs import BYTES_PER_ELEMENT, ModelShape, Parallelism, Precision
 from jaxsim.step import Shard
 from jaxsim.training.flops import expert_weights, forward_flops, shared_matrices, shared_weights
 from jaxsim.training.job import Job
@@ -169,7 +169,7 @@ def _experts(job: Job, split: Split) -> tuple[MoeShape, Values]:
 
 
 def _shard(job: Job, tp: int) -> Shard:
-    return Shard(job.model, tp, KernelCosts(), job.hardware)
+    return Shard(job.model, Parallelism(tp), KernelCosts(), job.hardware)
 
 
 def _flash_s(job: Job, split: Split) -> tuple[Values, Values]:

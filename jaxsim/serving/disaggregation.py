@@ -1,0 +1,140 @@
+"""A prefill pool and a decode pool on one fabric, with the KV cache pulled from the first to the second."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxsim.errors import InputError
+from jaxsim.serving.cluster import Cluster, KvTransfer
+from jaxsim.serving.deployment import Deployment
+from jaxsim.serving.result import Result
+from jaxsim.serving.settings import NUMBERS
+from jaxsim.serving.upkeep import Upkeep
+from jaxsim.topology import Fabric, nested_groups, send_s
+
+PREFIXES = "prefill_", "decode_"
+_SHARED_FABRIC = {"kind": "fabric", "radix": "radix", "oversubscription": "oversubscription"}
+_TYPICAL_BYTES = 2.0**27  # A GPU's part of a prompt's KV. An HB link's efficiency is read at this size.
+
+
+class Disaggregated(eqx.Module):
+    """Build it with `disaggregate`. It goes wherever a `Deployment` does."""
+
+    prefill: Deployment
+    decode: Deployment
+
+    @property
+    def gpus(self) -> int:
+        return self.prefill.gpus + self.decode.gpus
+
+    @property
+    def pools(self) -> tuple[Deployment, ...]:
+        return self.prefill, self.decode
+
+    def replace(self, **changes: Any) -> "Disaggregated":
+        """As `Deployment.replace`, in both pools, or in one for a name that starts with `prefill_` or `decode_`."""
+        prefill, decode = (pool.replace(**own) for pool, own in zip(self.pools, by_pool(changes), strict=True))
+        _check_pair(prefill, decode)
+        return Disaggregated(prefill, decode)
+
+    def cluster(self) -> Cluster:
+        """The tables that `serve` runs."""
+        return Cluster((self.prefill.pool(), self.decode.pool()), self._transfer())
+
+    def upkeep(self) -> Upkeep:
+        return jax.tree.map(jnp.add, self.prefill.upkeep(), self.decode.upkeep())
+
+    def notes(self, result: Result | None = None) -> list[str]:
+        """What in either pool's costs was borrowed, scaled or extrapolated."""
+        return list(dict.fromkeys(note for pool in self.pools for note in pool.notes(result)))
+
+    def _transfer(self) -> KvTransfer:
+        model, source, destination = self.decode.model, self.prefill.parallelism, self.decode.parallelism
+        # Each decode GPU pulls its own heads, or the whole of MLA's latent, from one GPU that has them.
+        pulled_bytes = destination.tensor * model.kv_bytes(destination.tensor)
+        senders = min(source.tensor, max(destination.tensor, 1 if model.kv_lora_rank else model.kv_heads))
+        token_bytes = [
+            pulled_bytes / gpus * max(map(len, split.stage_layers(model)))
+            for split, gpus in ((source, senders), (destination, destination.tensor))
+        ]
+        is_mixed = self.prefill.hardware.gpu.name != self.decode.hardware.gpu.name
+        aligned_gpus = source.tensor if source.tensor == destination.tensor else 0
+        fabrics = self.prefill.fabric, self.decode.fabric
+        return _priced_transfer(fabrics, np.array(token_bytes), self.gpus, is_mixed, aligned_gpus)
+
+
+def disaggregate(prefill: Deployment, decode: Deployment) -> Disaggregated:
+    """Prompts are computed by `prefill`, and their KV is then pulled by `decode`, as with vLLM's NIXL connector.
+
+    Each pool keeps its GPU, links, layout, size and router. The switches between them are shared.
+    """
+    if not (isinstance(prefill, Deployment) and isinstance(decode, Deployment)):
+        raise InputError("disaggregate() takes two results of deploy(): the prefill pool, then the decode pool.")
+    _check_pair(prefill, decode)
+    gpus = jnp.maximum(jnp.maximum(prefill.fabric.gpus, decode.fabric.gpus), prefill.gpus + decode.gpus)
+    return Disaggregated(
+        *(dataclasses.replace(pool, fabric=dataclasses.replace(pool.fabric, gpus=gpus)) for pool in (prefill, decode))
+    )
+
+
+def by_pool(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """The prefill pool's and the decode pool's. A prefixed name overrides the plain one."""
+    # `prefill_attention` is no prefixed name, but a setting of its own.
+    prefixed = {name for name in settings if name.startswith(PREFIXES) and name not in NUMBERS}
+    shared = {name: value for name, value in settings.items() if name not in prefixed}
+    return [
+        shared | {name.removeprefix(prefix): settings[name] for name in prefixed if name.startswith(prefix)}
+        for prefix in PREFIXES
+    ]
+
+
+@jax.jit
+def _priced_transfer(
+    fabrics: tuple[Fabric, Fabric],
+    token_bytes: Float[Array, "2"],
+    gpus: ArrayLike,
+    is_mixed: ArrayLike,
+    aligned_gpus: ArrayLike,
+) -> KvTransfer:
+    """The pools share an HB domain only if they fit in one and have one kind of GPU. So all pairs are alike."""
+    fabric: Fabric = jax.tree.map(lambda *sides: jnp.stack(sides), *fabrics)
+    (whole,) = nested_groups([gpus], fabric.hb_domain_size.min())
+    domains = jnp.where(is_mixed & (whole.domains < 2), 2, whole.domains)
+    apart = jnp.where(domains > 2, domains / 2, domains - 1)
+    # A GPU and its peer are on the same rail only if equal tensor-parallel groups fill the domains.
+    cross_rail = aligned_gpus < fabric.hb_domain_size.max()
+    sizes = jnp.array([0, _TYPICAL_BYTES])
+    latency_s, typical_s = jax.vmap(lambda side: send_s(side, sizes, apart, cross_rail, one_sided=True))(fabric).T
+    source_s, destination_s = (typical_s - latency_s) / _TYPICAL_BYTES * token_bytes
+    return KvTransfer(*(time_s.reshape(1, 1) for time_s in (latency_s.max(), source_s, destination_s)))
+
+
+def _check_pair(prefill: Deployment, decode: Deployment) -> None:
+    first, second = prefill.model, decode.model
+    if first.kv_precision != second.kv_precision:
+        raise InputError(
+            f"The prefill pool's KV cache is {first.kv_precision} and the decode pool's {second.kv_precision}. "
+            "Give both the same --kv-cache-dtype."
+        )
+    if dataclasses.replace(first, precision=second.precision, expert_precision=second.expert_precision) != second:
+        raise InputError(f"The prefill pool runs {first.name} and the decode pool {second.name}. Give both one model.")
+    if prefill.scheduler.block_size != decode.scheduler.block_size:
+        raise InputError("The pools' KV blocks differ in size. Give both the same --block-size.")
+    if prefill.scheduler.long_prefill_token_threshold is not None:
+        raise InputError("long_prefill_token_threshold is not modelled in a prefill pool. Leave it off there.")
+    smaller, larger = sorted((prefill.parallelism.tensor, decode.parallelism.tensor))
+    if larger % smaller:
+        raise InputError(
+            f"KV cannot be pulled between tensor-parallel sizes {smaller} and {larger}. "
+            "Make one a multiple of the other."
+        )
+    for field, flag in _SHARED_FABRIC.items():
+        values = getattr(prefill.fabric, field), getattr(decode.fabric, field)
+        if not any(isinstance(value, Tracer) for value in values) and not np.array_equal(*values):
+            raise InputError(f"The pools share one network. Give both the same --{flag}.")

@@ -1,0 +1,113 @@
+"""How vLLM spreads a model over GPUs."""
+
+import itertools
+from dataclasses import dataclass, replace
+from numbers import Integral
+
+from jaxsim.errors import InputError
+from jaxsim.specs.model import ModelShape
+from jaxsim.specs.names import suggest
+
+GATHERING, LOW_LATENCY, HIGH_THROUGHPUT = "allgather_reducescatter", "deepep_low_latency", "deepep_high_throughput"
+ALL2ALL_BACKENDS = GATHERING, LOW_LATENCY, HIGH_THROUGHPUT
+MAX_STAGES = 64
+_MAX_DEGREE = 16_384
+_MAX_SKEW = 10
+_ALL_TO_ALL_SKEW = 1.0  # An assumption: experts as unequally popular as draws from an exponential.
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    """Ranks are numbered with `tensor` innermost, then `pipeline`, then `data`.
+
+    The experts of a stage are shared by its `tensor` x `data` GPUs: whole ones with `expert`, or else a slice of each.
+    """
+
+    tensor: int = 1
+    pipeline: int = 1
+    data: int = 1
+    expert: bool = False
+    all2all_backend: str = GATHERING
+    # The standard deviation of the experts' popularity, over its mean. None keeps the routing that was profiled.
+    expert_skew: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, most in ("tensor", _MAX_DEGREE), ("pipeline", MAX_STAGES), ("data", _MAX_DEGREE):
+            check_count(f"--{name}-parallel-size", getattr(self, name), most)
+        backend = self.all2all_backend
+        if backend not in ALL2ALL_BACKENDS:
+            raise InputError(f"--all2all-backend {backend} is not modelled. {suggest(backend, ALL2ALL_BACKENDS)}")
+        if backend != GATHERING and not (self.expert and self.data > 1):
+            raise InputError(
+                f"vLLM uses {backend} only with --enable-expert-parallel and a --data-parallel-size above 1. "
+                "Give both, or leave --all2all-backend out."
+            )
+        if self.expert_skew is not None and not 0 <= self.expert_skew <= _MAX_SKEW:
+            raise InputError(f"--expert-skew is {self.expert_skew}; give 0 (equally popular experts) to {_MAX_SKEW}.")
+
+    @property
+    def gpus(self) -> int:
+        return self.tensor * self.pipeline * self.data
+
+    @property
+    def expert_gpus(self) -> int:
+        return self.tensor * self.data
+
+    @property
+    def expert_slices(self) -> int:
+        """The GPUs that share one expert."""
+        return 1 if self.expert else self.expert_gpus
+
+    @property
+    def skew(self) -> float:
+        """For what no measured routing covers."""
+        usual = 0.0 if self.all2all_backend == GATHERING else _ALL_TO_ALL_SKEW
+        return usual if self.expert_skew is None else self.expert_skew
+
+    def of_one_engine(self, model: ModelShape) -> "Parallelism":
+        """Ranks that share experts step together. A dense model's are independent engines."""
+        return self if model.experts else replace(self, data=1)
+
+    def local_experts(self, model: ModelShape) -> int:
+        """How many the fullest GPU holds, or holds a slice of."""
+        return -(-model.experts // self.expert_gpus) if self.expert else model.experts
+
+    def stage_layers(self, model: ModelShape) -> list[range]:
+        """Even, with the leftover layers one each on the stages before the last."""
+        even, leftover = divmod(model.layers, self.pipeline)
+        counts = [even + (0 < self.pipeline - 1 - stage <= leftover) for stage in range(self.pipeline)]
+        return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(counts)])))
+
+    def check(self, model: ModelShape) -> None:
+        model.check_tensor_parallel_size(self.tensor)
+        if self.pipeline > model.layers:
+            raise InputError(
+                f"{model.name} has {model.layers} layers, too few for --pipeline-parallel-size {self.pipeline}."
+            )
+        if model.experts:
+            self._check_experts(model)
+        elif self.expert or self.expert_skew is not None:
+            flag = "--enable-expert-parallel" if self.expert else "--expert-skew"
+            raise InputError(f"{model.name} has no experts. Leave {flag} out.")
+
+    def _check_experts(self, model: ModelShape) -> None:
+        gpus = f"{self.expert_gpus:,} GPUs (--tensor-parallel-size x --data-parallel-size)"
+        if model.intermediate_size % self.expert_slices:
+            raise InputError(
+                f"{model.name}'s experts are {model.intermediate_size:,} wide, which cannot be sliced evenly over "
+                f"{gpus}. Choose a number that divides the width, or --enable-expert-parallel."
+            )
+        if self.expert and self.expert_gpus > model.experts:
+            raise InputError(
+                f"{model.name} has {model.experts} experts, too few for {gpus}. Add --replicas of a smaller group."
+            )
+        if self.all2all_backend != GATHERING and model.experts % self.expert_gpus:
+            raise InputError(
+                f"{self.all2all_backend} needs as many experts on every GPU, and {model.name}'s {model.experts} do "
+                f"not divide among {gpus}. Choose a number that divides them, or {GATHERING}."
+            )
+
+
+def check_count(flag: str, count: int, most: int) -> None:
+    if not isinstance(count, Integral) or not 1 <= count <= most:
+        raise InputError(f"{flag} is {count}; give a whole number from 1 to {most:,}.")
