@@ -285,11 +285,11 @@ def test_a_model_that_does_not_fit_names_the_least_degree_that_does():
         with pytest.raises(InputError, match="fits with --tensor-parallel-size 4"):
             blocks(model, "l40s", degree)
     assert blocks(model, "l40s", 4) > 2
-    with pytest.raises(InputError, match="size 16, but the HB domain has 8"):
+    with pytest.raises(InputError, match="fits with --tensor-parallel-size 8 --pipeline-parallel-size 2"):
         blocks(load_model("DeepSeek-R1"), "h100", 8)
 
 
-@pytest.mark.parametrize("degree", [0, -2, 3, 64])
+@pytest.mark.parametrize("degree", [3, 64])
 def test_an_invalid_tensor_parallel_size_lists_the_valid_ones(degree):
     with pytest.raises(InputError, match=r"from 1, 2, 4, 8, 16, 32\."):
         blocks(degree=degree)

@@ -14,6 +14,9 @@ from jaxsim.topology.link import as_float
 
 # A time, given the shares of NIC bytes that are forwarded to another rail first, and that leave their leaf switch.
 _Routed = Callable[[Values, Values], Values]
+# An assumption on efficiency: NCCL's send has few channels to its one peer, whereas one-sided reads and writes keep
+# many transfers in flight, as its all-to-all does.
+_ONE_SIDED = "all_to_all"
 
 
 def collective_s(fabric: Fabric, kind: str, tensor_bytes: ArrayLike, group: Group) -> Values:
@@ -52,7 +55,7 @@ def send_s(
     hb_s = _hb_tensor_s(fabric, "all_to_all", 2 * message_bytes, pair) / 2
 
     def routed_s(forwarded: Values, leaving: Values) -> Values:
-        nic_s = _nic_s(fabric, "one_sided" if one_sided else "send_recv", message_bytes, leaving)
+        nic_s = _nic_s(fabric, _ONE_SIDED if one_sided else "send_recv", message_bytes, leaving)
         forward_s = forwarded * hb_s
         overlap_s = fabric.pipelining * jnp.minimum(nic_s, forward_s)
         return fabric.nic.latency_s + forwarded * hb_latency_s + nic_s + forward_s - overlap_s
@@ -82,7 +85,7 @@ def dispatch_s(fabric: Fabric, token_bytes: ArrayLike, choices: ArrayLike, group
 
     def routed_s(forwarded: Values, leaving: Values) -> Values:
         hb_s = (hb_share + forwarded * nic_copies / copies) * copies_s
-        nic_s = _nic_s(fabric, "one_sided", nic_copies * token_bytes, leaving)
+        nic_s = _nic_s(fabric, _ONE_SIDED, nic_copies * token_bytes, leaving)
         latency_s = hb_latency_s + spans * (fabric.nic.latency_s + forwarded * fabric.hb.latency_s)
         return (1 + merged) * latency_s + _blend(hb_s + nic_s, jnp.maximum(hb_s, nic_s), fabric.pipelining)
 

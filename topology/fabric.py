@@ -27,9 +27,6 @@ MAX_GPUS = 2**24
 # best rate that any collective sustained, which is also what `jaxsim fit` stores as a NIC's bandwidth.
 NIC_LATENCY_S = 10.7e-6
 NIC_EFFICIENCY = {"all_reduce": 1.0, "all_gather": 0.99, "reduce_scatter": 1.0, "all_to_all": 0.92, "send_recv": 0.51}
-# An assumption. NCCL's send has few channels to its one peer. One-sided reads and writes keep many transfers in flight,
-# as its all-to-all does.
-NIC_EFFICIENCY["one_sided"] = NIC_EFFICIENCY["all_to_all"]
 
 
 def _kind_index(kind: str | ArrayLike) -> Any:
@@ -55,7 +52,7 @@ class Fabric(eqx.Module):
     oversubscription: Values = eqx.field(converter=as_float)  # A leaf switch's ports down, for each port up.
     pipelining: Values = eqx.field(converter=as_float)  # 1: both links work at once, as in NCCL. 0: in turn.
     hb_costs: dict[str, HbCost]  # By collective.
-    nic_efficiency: dict[str, Values]  # By collective, and for "send_recv" and "one_sided".
+    nic_efficiency: dict[str, Values]  # By collective, and for "send_recv".
 
     def is_kind(self, name: str) -> Values:
         return self.kind == FABRICS.index(name)
