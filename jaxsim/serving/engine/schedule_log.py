@@ -79,7 +79,7 @@ class Recorder(Part):
         return jnp.maximum(self.turn_count, self.chunk_count)
 
     def turn(self, middle: Batch, steps: Array, mean_step_s: Array, blocked: Array) -> None:
-        decodes, context_sum, context_max, chunks, prefill_tokens, chunk_s, _, window_sum = middle
+        decodes, context_sum, context_max, chunks, prefill_tokens, chunk_s, _, window_sum, _ = middle
         context_mean, window_mean = jnp.round(jnp.array([context_sum, window_sum]) / jnp.maximum(decodes, 1)).astype(
             int
         )
