@@ -42,15 +42,12 @@ def on_each_device(function: Callable[..., Any], in_specs: Any, out_specs: Any) 
     return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False))
 
 
-def over_rows(function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> Any:
-    """`function(shared, rows)`, for any number of rows. Each array in and out of it is [columns, rows]."""
+def over_rows(function: Callable[[Any, Any], Any], shared: Any, rows: Callable[[Any], Any], count: int) -> Any:
+    """`function(shared, rows(index))` over `count` rows, in blocks of one size. Each array is [columns, rows]."""
     size = (_ACCELERATOR_ROWS if batches_in_lockstep() else _CPU_ROWS) * jax.local_device_count()
-    count, parts = jax.tree.leaves(rows)[0].shape[1], []
-    for start in range(0, count, size):
-        # The last block repeats its last row.
-        part = slice(start, start + size) if start + size <= count else np.minimum(start + np.arange(size), count - 1)
-        block = jax.tree.map(lambda array, part=part: array[:, part], rows)
-        parts.append(jax.device_get(_by_rows(function)(shared, block)))
+    # The last block repeats its last row.
+    blocks = (rows(np.minimum(np.arange(start, start + size), count - 1)) for start in range(0, count, size))
+    parts = [jax.device_get(_by_rows(function)(shared, block)) for block in blocks]
     return jax.tree.map(lambda *arrays: np.concatenate(arrays, axis=1)[:, :count], *parts)
 
 

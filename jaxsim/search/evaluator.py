@@ -4,14 +4,10 @@ import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 
 from jaxsim.errors import InputError
-from jaxsim.kernel.launch import batches_in_lockstep
-from jaxsim.search.batches import lanes_for
-from jaxsim.search.devices import cores
 from jaxsim.search.outcomes import Columns, Outcomes
 from jaxsim.search.serving_designs import ServingDesigns
 from jaxsim.search.settings import SETTINGS, checked_value, gpu_of
@@ -34,8 +30,8 @@ class Evaluator:
                 if isinstance(value, str):
                     load(study.resolved(name, value))
         self._designs = ServingDesigns(study, expected) if study.kind == "serving" else TrainingDesigns(study)
-        is_wide = study.kind == "serving" and batches_in_lockstep()
-        self.batch = max(cores(), jax.local_device_count() * (lanes_for(expected) if is_wide else 1))  # Keeps all busy.
+        # The designs in one call that keep every core or device busy, and the most that are worth giving it.
+        self.least, self.most = self._designs.least, self._designs.most
 
     def __call__(self, designs: Any) -> pd.DataFrame:
         """`designs` is anything that makes a DataFrame with a column for each variable.

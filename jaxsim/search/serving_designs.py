@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxsim.errors import InputError
+from jaxsim.kernel.launch import batches_in_lockstep
 from jaxsim.search.batches import in_batches, lanes_for
+from jaxsim.search.devices import cores
 from jaxsim.search.outcomes import Columns, Outcomes
 from jaxsim.search.settings import (
     ENGINE,
@@ -74,6 +76,8 @@ class ServingDesigns:
 
     def __init__(self, study: Study, expected: int) -> None:
         self.study, self.lanes = study, lanes_for(expected)
+        self.least = max(cores(), jax.local_device_count() * (self.lanes if batches_in_lockstep() else 1))
+        self.most = max(512 * cores(), 4 * self.least)
         self._deployment = functools.lru_cache(4096)(lambda key: deployment_of(study.settings(dict(key), _DEPLOYED)))
         self._cluster = functools.lru_cache(1024)(self._new_cluster)
         self._trace = functools.cache(trace_of)

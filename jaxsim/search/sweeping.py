@@ -21,7 +21,6 @@ from jaxsim.search.tables import is_csv, joined, packed, unpacked, write_table
 
 _CHUNK_S = 2.0  # About what a kill loses.
 _GROWTH = 8
-_MOST_CHUNK = 2**18  # Designs on one host, which take about 200 MB while they are worked on.
 
 Progress = Callable[[str, int, int | None], None]
 
@@ -100,10 +99,11 @@ class _Sweeper:
 
     @property
     def least_chunk(self) -> int:
-        return self.evaluator.batch * jax.process_count()
+        return self.evaluator.least * jax.process_count()
 
     def next_size(self, size: int, elapsed_s: float) -> int:
-        wanted = min(size * _GROWTH, size * _CHUNK_S / elapsed_s, _MOST_CHUNK * jax.process_count())
+        """A chunk that was slow may only have compiled something, so the next is at least half its size."""
+        wanted = min(size * min(max(_CHUNK_S / elapsed_s, 0.5), _GROWTH), self.evaluator.most * jax.process_count())
         return max(int(wanted) // self.least_chunk, 1) * self.least_chunk
 
     def chunk(self, start: int, stop: int) -> pd.DataFrame:

@@ -5,13 +5,14 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxsim.errors import InputError
-from jaxsim.search.devices import over_rows, threads
-from jaxsim.search.layout_choice import Candidates, Network, fabric_of, fastest_layouts
+from jaxsim.search.devices import cores, over_rows, threads
+from jaxsim.search.layout_choice import Candidates, Network, fabric_of, fastest_layouts, plans_of, tables_of
 from jaxsim.search.outcomes import Columns, Index, Outcomes, groups, numbered
 from jaxsim.search.settings import (
     JOB,
@@ -32,13 +33,15 @@ from jaxsim.topology.bill import check_price
 from jaxsim.topology.fabric import check_sizes, checked_link
 from jaxsim.training import RECOMPUTE, Job, training_job
 from jaxsim.training.iteration import utilizations
+from jaxsim.training.layout import VARIANTS
 from jaxsim.training.recipe import check_choice, overlap_of
 from jaxsim.training.search import too_large
 from jaxsim.training.space import code_of, layout_cases
 
 # Designs that differ only in these share a job, and a pass through compiled code.
 _COLUMNS = (*NETWORK, "fabric", *PRICES, *SPEC, *LAYOUT_FIELDS)
-_TASK_PLANS = 2**16  # That one thread takes at a time.
+_MAIN_CHOICES = ("tensor_parallel_size", "micro_batch_size", "interleave")  # With these, few layouts are left.
+_TASK_PLANS = 2**17  # That one thread takes at a time.
 
 
 def job_of(settings: Settings) -> Job:
@@ -88,8 +91,12 @@ def _bill(shared: Fabric, rows: tuple[Any, dict[str, Any]]) -> dict[str, Any]:
 class TrainingDesigns:
     def __init__(self, study: Study) -> None:
         self.study = study
+        is_given = all(study.values(name) for name in _MAIN_CHOICES)
+        self.least, self.most = cores(), 2**18 if is_given else 2**11 * cores()
         self._job = functools.lru_cache(256)(self._new_job)
         self._cases = functools.lru_cache(32)(self._new_cases)
+        self._known_tables: dict[Any, dict[bytes, np.ndarray]] = {}
+        self._speeds_vary = any(name.endswith(("tflops", "memory_bandwidth")) for name in study.variables)
 
     def __call__(self, designs: Columns, count: int) -> Outcomes:
         outcomes = Outcomes(count)
@@ -101,7 +108,7 @@ class TrainingDesigns:
             except InputError as error:
                 outcomes.refuse(index, str(error))
                 continue
-            columns = _defaults(job) | self.study.settings(dict(key), _COLUMNS)
+            columns = _defaults(job) | self.study.settings(dict(key), {*_COLUMNS} - SPEC.keys())
             columns = {
                 name: np.array([value], object if isinstance(value, str) else None) for name, value in columns.items()
             }
@@ -118,17 +125,33 @@ class TrainingDesigns:
         return job_of(settings), layout_settings(settings), prices_of(settings)
 
     def _new_job(self, key: Any) -> Job:
-        return job_of(self.study.settings(dict(key), JOB.keys() - _COLUMNS) | {"hb_domain_size": 1})
+        return job_of(self.study.settings(dict(key), (JOB.keys() - _COLUMNS) | SPEC.keys()) | {"hb_domain_size": 1})
 
     def _new_cases(self, key: Any, domain: int, count: int, fields: tuple[str, ...], codes: bytes) -> Any:
         fixed = dict(zip(fields, np.frombuffer(codes, int).reshape(-1, count), strict=True))
-        return layout_cases(self._job(key).replace(hb_domain_size=domain), fixed, count)
+        grid, case, refusals = layout_cases(self._job(key).replace(hb_domain_size=domain), fixed, count)
+        plans = plans_of(grid)
+        tables = None if self._speeds_vary or not len(case) else self._tables(key, plans.splits)
+        reasons = np.array([refusals.get(number) for number in range(count)], object)
+        return plans, tables, np.bincount(case, minlength=count), reasons
+
+    def _tables(self, key: Any, splits: np.ndarray) -> np.ndarray:
+        """A pack takes tens of milliseconds however few the splits, so each is priced only once."""
+        known, names = self._known_tables.setdefault(key, {}), [split.tobytes() for split in splits.T]
+        if not known.keys() >= set(names):
+            known.update(zip(names, tables_of(self._job(key), splits).T, strict=True))
+        return np.stack([known[name] for name in names], axis=1)
 
     def _tasks(
         self, key: Any, columns: Columns, index: Index, outcomes: Outcomes
     ) -> Iterator[tuple[Index, Candidates]]:
         """Designs with their candidate layouts, in even parts. The designs that have none are refused."""
         given = {field: columns[name] for name, field in LAYOUT_FIELDS.items() if name in columns}
+        if not len(index):
+            return
+        constants = tuple(
+            (name, code_of(name, self.study.fixed[name])) for name in VARIANTS if name in self.study.fixed
+        )
         waiting = [index[group] for group in groups([columns["hb_domain_size"][index]], len(index))]
         while waiting:
             index = waiting.pop()
@@ -136,21 +159,24 @@ class TrainingDesigns:
             codes = [_codes(field, values[index[examples]]) for field, values in given.items()]
             domain = int(columns["hb_domain_size"][index[0]])
             try:
-                cases = self._cases(key, domain, len(examples), tuple(given), np.array(codes, int).tobytes())
+                plans, tables, counts, refusals = self._cases(
+                    key, domain, len(examples), tuple(given), np.array(codes, int).tobytes()
+                )
             except InputError as error:  # Too many layouts to list at once.
                 if len(examples) == 1:
                     outcomes.refuse(index, str(error))
                 else:
                     waiting += [index[case < len(examples) // 2], index[case >= len(examples) // 2]]
                 continue
-            plans = np.bincount(cases.case, minlength=len(examples))
-            refusals = np.array([cases.refusals.get(number) for number in range(len(examples))], object)
-            has_none = plans[case] == 0
+            has_none = counts[case] == 0
             outcomes.refuse(index[has_none], refusals[case[has_none]])
             index, case = index[~has_none], case[~has_none]
-            parts = min(-(-plans[case].sum() // _TASK_PLANS), len(index))
+            parts = min(-(-counts[case].sum() // _TASK_PLANS), len(index))
             for part in np.array_split(np.arange(len(index)), parts) if parts else []:
-                yield index[part], Candidates(cases.grid, (plans.cumsum() - plans)[case[part]], plans[case[part]])
+                yield (
+                    index[part],
+                    Candidates(plans, tables, constants, (counts.cumsum() - counts)[case[part]], counts[case[part]]),
+                )
 
 
 def _codes(field: str, values: np.ndarray) -> np.ndarray:
@@ -205,7 +231,8 @@ def _evaluate(job: Job, columns: Columns, task: tuple[Index, Candidates]) -> tup
 
     prices = {name: columns[name][None, index] for name in PRICES if name in columns}
     prices["watts"] = np.broadcast_to(spec["power_w"], (1, len(index)))
-    bill = {name: values[0] for name, values in over_rows(_bill, job.fabric, (network, prices)).items()}
+    bill = over_rows(_bill, job.fabric, lambda part: jax.tree.map(lambda x: x[:, part], (network, prices)), len(index))
+    bill = {name: values[0] for name, values in bill.items()}
     mfu, hfu = utilizations(job, layouts.recompute, time_s * spec[f"{job.recipe.precision}_flops_per_s"])
     metrics = {"iteration_s": time_s, "tokens_per_s": job.tokens / time_s, "mfu": mfu, "hfu": hfu}
     metrics |= {"memory_gib": memory_bytes / GIB} | bill

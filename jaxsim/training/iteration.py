@@ -84,9 +84,9 @@ def rows_of(table: Any, index: Int[Any, "*rows"]) -> Any:
     return jax.tree.map(lambda column: column[index] if jnp.ndim(column) else column, table)
 
 
-def plan_of(job: Job, layout: Layout, tables: Tables, stage: Stage | None = None) -> Plan:
+def plan_of(job: Job, layout: Layout, tables: Tables) -> Plan:
     sizes, kernels = rows_of((tables.sizes, tables.kernels), tables.row)
-    stage = stage or stage_of(job, layout)
+    stage = stage_of(job, layout)
     weights = stage_weights(job, layout, stage, sizes)
     plan = Plan(stage, sizes, kernels, weights, transfers_of(job, layout, stage, sizes, weights))
     # This keeps XLA from working out a plan again for each variant and each part of the breakdown.

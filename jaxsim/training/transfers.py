@@ -68,7 +68,10 @@ def all_to_alls(model: ModelShape) -> float:
     return 2 * model.moe_layers / model.layers
 
 
-def transfers_of(job: Job, layout: Layout, stage: Stage, sizes: Sizes, weights: Weights) -> Transfers:
+def transfers_of(
+    job: Job, layout: Layout, stage: Stage, sizes: Sizes, weights: Weights, stacked: bool = True
+) -> Transfers:
+    """`stacked` traces less. Without it the code runs faster, and the compiler can drop a transfer that is not used."""
     model, groups, gradient_bytes = job.model, _groups(job.fabric, layout), job.recipe.reduced_gradient_bytes
     sent = messages(model, layout, stage, sizes)
     calls = [
@@ -90,7 +93,7 @@ def transfers_of(job: Job, layout: Layout, stage: Stage, sizes: Sizes, weights: 
             _Call("dp_layer_gathers_s", "all_gather", count * BYTES_PER_ELEMENT, group, stage.layers),
         ]
     times_s = dict.fromkeys(Transfers._fields, jnp.zeros_like(sent.tp))
-    for call, time_s in _priced(job.fabric, calls):
+    for call, time_s in _priced(job.fabric, calls) if stacked else [_priced(job.fabric, [call])[0] for call in calls]:
         times_s[call.field] += time_s
 
     # Stages run back and forth through the domains, so that each leaves its domain on the rail where the next begins.
