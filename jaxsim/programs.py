@@ -38,12 +38,19 @@ class KeptJit(Generic[Output]):
         self._loaded: dict[Any, Callable[..., Output]] = {}
 
     def __call__(self, *arguments: Any, **static: Any) -> Output:
-        folder = jax_settings.program_folder
-        if folder is None:
+        leaves = jax.tree.leaves(arguments)
+        if (folder := _folder()) is None or any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return self._jitted(*arguments, **static)
+        return self._program(folder, arguments, static)(*leaves)
+
+    def compiled(self, *leaves: Any, **static: Any) -> jax.stages.Compiled:
+        """Ahead of time, for arguments that are each one array or its `ShapeDtypeStruct`."""
+        if (folder := _folder()) is None:
+            return self._jitted.lower(*leaves, **static).compile()
+        return self._program(folder, leaves, static).lower(*leaves).compile()
+
+    def _program(self, folder: Path, arguments: Any, static: dict[str, Any]) -> Any:
         leaves, tree = jax.tree.flatten(arguments)
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-            return self._jitted(*arguments, **static)
         types = tuple((each.shape, each.dtype.name, each.weak_type) for each in map(jax.typeof, leaves))
         signature = self._name, tree, types, tuple(static.items())
         if signature not in self._loaded:
@@ -52,12 +59,17 @@ class KeptJit(Generic[Output]):
             flat = jax.jit(lambda *leaves: self._function(*tree.unflatten(leaves), **static))
             program = _kept(path, lambda: export.export(flat)(*leaves).serialize())
             self._loaded[signature] = jax.jit(export.deserialize(program).call, **self._jit_options)
-        return self._loaded[signature](*leaves)
+        return self._loaded[signature]
 
 
 def allow_as_outputs(*named_tuples: Any) -> None:
     for kind in named_tuples:
         export.register_namedtuple_serialization(kind, serialized_name=f"{kind.__module__}.{kind.__qualname__}")
+
+
+def _folder() -> Path | None:
+    """A kept program is loaded onto one device, which a sharded one cannot be."""
+    return jax_settings.program_folder if jax_settings.program_folder and jax.device_count() == 1 else None
 
 
 def _kept(path: Path, make: Callable[[], bytearray]) -> bytearray:

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec
 
 from jaxsim.errors import InputError
 from jaxsim.kernel.launch import batches_in_lockstep
+from jaxsim.programs import KeptJit
 from jaxsim.search.devices import AXIS, cores, on_each_device, spare_bytes, threads
 
 _CPU_LANES = 16  # Enough that the interpreter's share of a batch is small.
@@ -82,11 +83,13 @@ def _run(program: _Program, calls: tuple[list[np.ndarray], ...]) -> Output:
     is_used = dealt < len(calls)
     batch = [np.array(leaves) for leaves in zip(*(calls[call] for call in (dealt * is_used).flat), strict=True)]
     places = np.argsort(dealt.ravel())[: len(calls)]
-    return {name: np.asarray(values)[places] for name, values in program.run(is_used.sum(axis=1), batch).items()}
+    return {name: np.asarray(values)[places] for name, values in program.run(is_used.sum(axis=1), *batch).items()}
 
 
-@functools.lru_cache(256)
-def _compiled(function: Callable[..., Any], structure: Any, types: Any, lanes: int, lockstep: bool) -> _Program:
+def _batch(used: jax.Array, *batch: jax.Array, function: Callable[..., Any], structure: Any, lockstep: bool) -> Any:
+    """`used` has the number of each device's lanes that hold a call."""
+
+    @jax.jit
     def one(leaves: list[jax.Array]) -> Any:
         return function(*jax.tree.unflatten(structure, leaves))
 
@@ -101,16 +104,25 @@ def _compiled(function: Callable[..., Any], structure: Any, types: Any, lanes: i
         empty = jax.tree.map(lambda each: jnp.zeros((len(batch[0]), *each.shape), each.dtype), shapes)
         return lax.fori_loop(0, used[0], add, empty)
 
+    lanes = PartitionSpec(AXIS)
+    return on_each_device(side_by_side if lockstep else in_turn, lanes, lanes)(used, list(batch))
+
+
+_jitted_batch = KeptJit(_batch, "function", "structure", "lockstep")
+
+
+@functools.lru_cache(256)
+def _compiled(function: Callable[..., Any], structure: Any, types: Any, lanes: int, lockstep: bool) -> _Program:
+    """With fewer lanes, if memory does not hold a batch for each core or device."""
     devices = jax.local_device_count()
-    jitted = on_each_device(side_by_side if lockstep else in_turn, PartitionSpec(AXIS), PartitionSpec(AXIS))
-    wanted = 1 if lockstep else 4 * cores()
-    while True:
-        batch = [jax.ShapeDtypeStruct((lanes * devices, *shape), dtype) for shape, dtype in types]
-        compiled = jitted.lower(np.zeros(devices, int), batch).compile()
-        memory = compiled.memory_analysis()
-        # The arguments are held once as they were made, and once stacked.
-        needed_bytes = memory.temp_size_in_bytes + 2 * memory.argument_size_in_bytes
-        fitting = spare_bytes() / needed_bytes
-        if lanes == 1 or fitting >= min(wanted, cores()):
-            return _Program(compiled, lanes, max(1, min(int(fitting), wanted)))
-        lanes = 1 << max(int(lanes * fitting).bit_length() - 1, 0) if lockstep else 1
+    batch = [jax.ShapeDtypeStruct((lanes * devices, *shape), dtype) for shape, dtype in types]
+    used = np.zeros(devices, int)
+    compiled = _jitted_batch.compiled(used, *batch, function=function, structure=structure, lockstep=lockstep)
+    memory = compiled.memory_analysis()
+    # The arguments are held once as they were made, and once stacked.
+    fitting = spare_bytes() / (memory.temp_size_in_bytes + 2 * memory.argument_size_in_bytes)
+    least, most = (1, 2) if lockstep else (cores(), 4 * cores())
+    if lanes == 1 or fitting >= least:
+        return _Program(compiled, lanes, max(1, min(int(fitting), most)))
+    fewer = 1 << max(int(lanes * fitting).bit_length() - 1, 0) if lockstep else 1
+    return _compiled(function, structure, types, fewer, lockstep)

@@ -12,6 +12,7 @@ import psutil
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxsim.kernel.launch import batches_in_lockstep
+from jaxsim.programs import KeptJit
 
 AXIS = "designs"
 _CPU_ROWS, _ACCELERATOR_ROWS = 2**12, 2**17  # In one call. A CPU's stay in its cache.
@@ -36,10 +37,12 @@ def spare_bytes() -> int:
     return (statistics["bytes_limit"] - statistics["bytes_in_use"]) // 2
 
 
-def on_each_device(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
-    """Jitted, with the arrays' axes that are named `AXIS` shared out."""
+def on_each_device(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """With the arrays' axes that are named `AXIS` shared out."""
+    if jax.local_device_count() == 1:
+        return function
     mesh = Mesh(np.array(jax.local_devices()), AXIS)
-    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False))
+    return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
 def over_rows(function: Callable[[Any, Any], Any], shared: Any, rows: Callable[[Any], Any], count: int) -> Any:
@@ -47,10 +50,13 @@ def over_rows(function: Callable[[Any, Any], Any], shared: Any, rows: Callable[[
     size = (_ACCELERATOR_ROWS if batches_in_lockstep() else _CPU_ROWS) * jax.local_device_count()
     # The last block repeats its last row.
     blocks = (rows(np.minimum(np.arange(start, start + size), count - 1)) for start in range(0, count, size))
-    parts = [jax.device_get(_by_rows(function)(shared, block)) for block in blocks]
+    parts = [jax.device_get(_jitted_by_rows(shared, block, function=function)) for block in blocks]
     return jax.tree.map(lambda *arrays: np.concatenate(arrays, axis=1)[:, :count], *parts)
 
 
-@functools.cache
-def _by_rows(function: Callable[[Any, Any], Any]) -> Any:
-    return on_each_device(function, (PartitionSpec(), PartitionSpec(None, AXIS)), PartitionSpec(None, AXIS))
+def _by_rows(shared: Any, block: Any, function: Callable[[Any, Any], Any]) -> Any:
+    columns = PartitionSpec(None, AXIS)
+    return on_each_device(function, (PartitionSpec(), columns), columns)(shared, block)
+
+
+_jitted_by_rows = KeptJit(_by_rows, "function")

@@ -64,7 +64,6 @@ def deployment_of(settings: Settings) -> Any:
     return deploy(**engine | {"use_profile": False}).replace(**{name: rate for name, rate in speeds.items() if rate})
 
 
-@jax.jit
 def _metrics(cluster: Cluster, workload: Workload, slo: Slo | None) -> dict[str, jax.Array]:
     result = serve(cluster, workload, slo)
     summary = result.summary | {"tokens_per_s_per_user": ratio(1e3, result.summary["mean_tpot_ms"])}
