@@ -62,6 +62,7 @@ def test_a_traced_rate_that_is_not_positive_fails_its_requests(deployment):
         jnp.array([-1, 0, 1.0])
     )
     assert summary["completed"].tolist() == [0, 0, len(WORKLOAD)]
+    assert summary.pop("usd_per_million_tokens")[0] == summary.pop("joules_per_million_tokens")[0] == np.inf
     assert np.isfinite(list(summary.values())).all()
 
 

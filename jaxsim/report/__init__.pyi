@@ -6,6 +6,8 @@ from .latency_plots import plot_phases as plot_phases
 from .load_plots import plot_timeline as plot_timeline
 from .network import network_report as network_report
 from .perfetto import write_perfetto as write_perfetto
+from .serving import serving_report as serving_report
+from .step import step_report as step_report
 from .sweep import sweep_report as sweep_report
 from .training import training_report as training_report
 from .training_plots import plot_traffic as plot_traffic

@@ -1,15 +1,13 @@
 """What `jaxsim simulate` prints."""
 
+import math
 from typing import Any
 
 import jax
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
-from jaxsim.serving import Deployment, Failure, Result
-
-HEADING = "{model} ({quantization}, KV {kv_cache_dtype}) on {gpu}, TP {tensor_parallel_size}, by its {costs}"
+from jaxsim.report.deployment import heading, limits_line, price_notes, settings
+from jaxsim.report.document import Block, Report, number_table
+from jaxsim.serving import Deployment, Disaggregated, Failure, Result
 
 _LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2el": "E2E"}
 _STATISTICS = ("mean", "median", "p90", "p95", "p99")
@@ -29,75 +27,68 @@ _REMEDIES = {
 }
 
 
-def identity(deployment: Deployment) -> dict[str, Any]:
-    """What runs where, and whether its costs come from a profile of the model, a pack or both."""
-    model, shard = deployment.model, deployment.shard
-    sources = ["profile"] * any(shard.kernels.families.values()) + ["pack"] * bool(shard.unmeasured)
-    return {
-        "model": model.name,
-        "gpu": deployment.hardware.gpu.name,
-        "quantization": model.expert_precision if model.experts else model.precision,
-        "kv_cache_dtype": model.kv_precision,
-        "tensor_parallel_size": deployment.parallelism.tensor,
-        "costs": " and ".join(sources),
-    }
-
-
-def serving_summary(
-    deployment: Deployment, result: Result, elasticity: dict[str, dict[str, float]] | None = None
-) -> dict[str, Any]:
-    """The statistics, settings and caveats of a run, ready for JSON."""
-    scheduler = deployment.scheduler
-    return {
-        **identity(deployment),
-        "max_num_seqs": int(scheduler.max_num_seqs),
-        "max_num_batched_tokens": int(scheduler.max_num_batched_tokens),
-        "max_model_len": int(scheduler.max_model_len),
-        "num_gpu_blocks": int(scheduler.num_gpu_blocks),
-        "request_goodput": None,
-        **{name: value.item() for name, value in jax.device_get(result.summary).items()},
-        "failures": result.failures(),
-        "notes": deployment.notes(result),
-        **({} if elasticity is None else {"elasticity": elasticity}),
-    }
-
-
-def print_serving(summary: dict[str, Any]) -> None:
-    console = Console(highlight=False, markup=False, soft_wrap=True)
-    console.print(HEADING.format(**summary))
-    console.print(
-        "Up to {max_num_seqs:,} sequences and {max_num_batched_tokens:,} tokens "
-        "a step, {num_gpu_blocks:,} KV blocks\n"
-        "{completed:,} requests completed and {failed:,} failed in {duration:,.1f} s: "
-        "{request_throughput:,.2f} requests/s, {output_throughput:,.0f} output tokens/s".format(**summary)
-    )
-    for cause, remedy in _REMEDIES.items():
-        if count := summary["failures"].get(cause.reason):
-            console.print(f"  {count:,} failed as {cause.reason}: {remedy}")
-    if summary["request_goodput"] is not None:
-        console.print("Goodput {request_goodput:,.2f} requests/s; {slo_attainment:.1%} met the SLO".format(**summary))
-    console.print(
-        "Prefix hit rate {prefix_cache_hit_rate:.1%}, peak KV use {peak_kv_cache_usage:.1%}, "
-        "{preemptions:,} preemptions".format(**summary)
-    )
+def serving_report(
+    deployment: Deployment | Disaggregated, result: Result, elasticity: dict[str, dict[str, float]] | None = None
+) -> Report:
+    """The statistics, settings and caveats of a run."""
+    summary, pools = serving_summary(deployment, result, elasticity), deployment.pools
+    if isinstance(deployment, Disaggregated):
+        title = f"{summary['model']}, disaggregated"
+        named = zip(("Prefill", "Decode"), pools, strict=True)
+        lines = [line for name, pool in named for line in (f"{name}: {heading(pool)}", f"  {limits_line(pool)}")]
+    else:
+        title, lines = heading(deployment), [limits_line(deployment)]
     latencies_ms = {
         label: {statistic: summary[f"{statistic}_{name}_ms"] for statistic in _STATISTICS}
         for name, label in _LATENCIES.items()
     }
-    console.print(number_table("ms", latencies_ms, ",.2f"))
-    if elasticity := summary.get("elasticity"):
-        console.print("Elasticities: % change for 1% more arrival rate, or 1% more of a cost, speed or link figure")
+    blocks: list[Block] = [*lines, *_totals(summary), number_table("ms", latencies_ms, ",.2f")]
+    if elasticity:
         columns = {label: elasticity[name] for name, label in _ELASTIC.items() if name in elasticity}
         rows = {name: {label: each[name] for label, each in columns.items()} for name in elasticity["mean_ttft_ms"]}
-        console.print(number_table("", rows, "+z.2f", padding=0))
-    for note in summary["notes"]:
-        console.print(f"Note: {note}")
+        caption = "Elasticities: % change for 1% more arrival rate, or 1% more of a cost, speed or link figure"
+        blocks.append(number_table("", rows, "+z.2f", caption))
+    return Report(title, [*blocks, *(f"Note: {note}" for note in summary["notes"])], summary)
 
 
-def number_table(corner: str, rows: dict[str, dict[str, float]], number_format: str, padding: int = 1) -> Table:
-    table = Table(corner, box=box.SIMPLE_HEAD, padding=(0, padding), collapse_padding=True)
-    for heading in next(iter(rows.values())):
-        table.add_column(heading, justify="right", overflow="fold")
-    for label, row in rows.items():
-        table.add_row(label, *(format(value, number_format) for value in row.values()))
-    return table
+def serving_summary(
+    deployment: Deployment | Disaggregated, result: Result, elasticity: dict[str, dict[str, float]] | None = None
+) -> dict[str, Any]:
+    """Ready for JSON. The plain settings of a disaggregated deployment are its decode pool's."""
+    *prefill, last = deployment.pools
+    values = {name: value.item() for name, value in jax.device_get(result.summary).items()}
+    return {
+        **settings(last),
+        **{f"prefill_{name}": value for pool in prefill for name, value in settings(pool).items()},
+        "request_goodput": None,
+        **{name: None if math.isinf(value) else value for name, value in values.items()},
+        "failures": result.failures(),
+        "notes": [*deployment.notes(result), *price_notes(deployment)],
+        **({} if elasticity is None else {"elasticity": elasticity}),
+    }
+
+
+def _totals(summary: dict[str, Any]) -> list[str]:
+    lines = [
+        "{completed:,} requests completed and {failed:,} failed in {duration:,.1f} s: "
+        "{request_throughput:,.2f} requests/s, {output_throughput:,.0f} output tokens/s"
+    ]
+    for cause, remedy in _REMEDIES.items():
+        if count := summary["failures"].get(cause.reason):
+            lines.append(f"  {count:,} failed as {cause.reason}: {remedy}")
+    if summary["request_goodput"] is not None:
+        lines.append("Goodput {request_goodput:,.2f} requests/s; {slo_attainment:.1%} met the SLO")
+    lines.append(
+        "Prefix hit rate {prefix_cache_hit_rate:.1%}, peak KV use {peak_kv_cache_usage:.1%}, "
+        "{preemptions:,} preemptions"
+    )
+    lines.append(
+        ("{gpus:,} GPUs" if summary["gpus"] > 1 else "1 GPU") + " and a share of a {fabric} network with HB domains of "
+        "{hb_domain_size:,g}: ${usd_per_hour:,.2f} an hour (network ${network_usd_per_hour:,.2f}), {power_w:,.0f} W"
+    )
+    if summary["usd_per_million_tokens"] is not None:
+        lines.append(
+            "{output_throughput_per_gpu:,.0f} output tokens/s per GPU; a million take "
+            "${usd_per_million_tokens:,.3f} and {joules_per_million_tokens:,.0f} J"
+        )
+    return [line.format(**summary) for line in lines]

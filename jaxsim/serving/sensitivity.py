@@ -31,8 +31,8 @@ def inputs_of(deployment: Deployment | Disaggregated) -> list[str]:
         "rate",
         *(name for name in terms if any(getattr(pool.calibration, name) for pool in pools)),
         *(["flops", "memory_bandwidth"] if all(pool.speeds for pool in pools) else []),
-        *(["hb_bandwidth", "hb_latency", "nic_bandwidth", "hb_domain_size"] if talks or spans else []),
-        *(["nic_latency"] if spans else []),
+        *(["hb_bandwidth", "hb_latency"] if talks or spans else []),
+        *(["nic_bandwidth", "nic_latency", "hb_domain_size"] if spans else []),
     ]
 
 

@@ -1,0 +1,69 @@
+"""A deployment in words and keys."""
+
+from typing import Any
+
+from jaxsim.serving import Deployment, Disaggregated
+from jaxsim.serving.upkeep import assumed_usd_per_hour, rated_power_w
+from jaxsim.specs.parallelism import GATHERING
+from jaxsim.topology import FABRICS
+
+
+def identity(pool: Deployment) -> dict[str, Any]:
+    """What runs where, and whether its costs come from a profile of the model, a pack or both."""
+    model, shard, parallelism = pool.model, pool.shard, pool.parallelism
+    sources = ["profile"] * any(shard.kernels.families.values()) + ["pack"] * bool(shard.unmeasured)
+    return {
+        "model": model.name,
+        "gpu": pool.hardware.gpu.name,
+        "quantization": model.expert_precision if model.experts else model.precision,
+        "kv_cache_dtype": model.kv_precision,
+        "tensor_parallel_size": parallelism.tensor,
+        "pipeline_parallel_size": parallelism.pipeline,
+        "data_parallel_size": parallelism.data,
+        "enable_expert_parallel": parallelism.expert,
+        "all2all_backend": parallelism.all2all_backend,
+        "fabric": FABRICS[int(pool.fabric.kind)],
+        "hb_domain_size": int(size) if (size := float(pool.fabric.hb_domain_size)).is_integer() else size,
+        "costs": " and ".join(sources),
+    }
+
+
+def settings(pool: Deployment) -> dict[str, Any]:
+    limits = "max_num_seqs", "max_num_batched_tokens", "max_model_len", "num_gpu_blocks"
+    return {
+        **identity(pool),
+        "replica_count": pool.replicas,
+        "router": pool.router.policy,
+        **{name: int(getattr(pool.scheduler, name)) for name in limits},
+        "gpu_usd_per_hour": float(pool.tariff.gpu_usd_per_hour),
+    }
+
+
+def heading(pool: Deployment) -> str:
+    split = pool.parallelism
+    parts = [
+        f"TP {split.tensor}",
+        *(f"{name} {n}" for name, n in (("PP", split.pipeline), ("DP", split.data)) if n > 1),
+    ]
+    parts += [f"EP {split.expert_gpus}"] * split.expert + [split.all2all_backend] * (split.all2all_backend != GATHERING)
+    parts += [f"{pool.replicas:,} replicas"] * (pool.replicas > 1)
+    text = "{model} ({quantization}, KV {kv_cache_dtype}) on {gpu}, {parts}, by its {costs}"
+    return text.format(**identity(pool), parts=", ".join(parts))
+
+
+def limits_line(pool: Deployment) -> str:
+    line = "Up to {max_num_seqs:,} sequences and {max_num_batched_tokens:,} tokens a step, {num_gpu_blocks:,} KV blocks"
+    ranks = pool.replicas * pool.parallelism.data
+    return line.format(**settings(pool)) + f", on each of {ranks:,} ranks, routed by {pool.router.policy}" * (ranks > 1)
+
+
+def price_notes(deployment: Deployment | Disaggregated) -> list[str]:
+    """The figures that were left at their defaults."""
+    notes = []
+    for pool in deployment.pools:
+        gpu, tariff = pool.hardware.gpu, pool.tariff
+        if tariff.gpu_usd_per_hour == (usd := assumed_usd_per_hour(gpu)):
+            notes.append(f"${usd:.2f} an hour for each {gpu.name} is an assumption; give --gpu-usd-per-hour.")
+        if not gpu.power_w and tariff.gpu_power_w == (power_w := rated_power_w(gpu)):
+            notes.append(f"{power_w:.0f} W for each {gpu.name} is an assumption; give --gpu-power-w.")
+    return list(dict.fromkeys(notes))
