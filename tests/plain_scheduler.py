@@ -110,6 +110,7 @@ class BlockPool:
 class Job:
     """A request and how far it has got."""
 
+    number: int
     request: Request
     prefixes: list[int]  # Entry j names the whole of prefix_ids[: j + 1].
     failure: str | None
@@ -163,7 +164,7 @@ class Scheduler:
         while position < len(self.running) and self.budget(step) > 0:
             job = self.running[position]
             position += 1
-            if job.all_sampled:
+            if job.all_sampled or not self.is_ready(job):
                 continue
             room = self.settings.max_model_len - 1 - job.computed
             tokens = min(self.under_threshold(job.tokens - job.computed), self.budget(step), room)
@@ -176,30 +177,39 @@ class Scheduler:
             self.grant(step, job, tokens)
         return preempted
 
+    def is_ready(self, job: Job) -> bool:
+        return True
+
     def admit_waiting(self, step: Step) -> None:
         """Pass B."""
         while self.waiting and self.budget(step) > 0 and len(self.running) < self.settings.max_num_seqs:
-            job = self.waiting[0]
-            hits = self.cache_hits(job)
-            hit_tokens = len(hits) * self.settings.block_size
-            tokens = self.under_threshold(job.tokens - hit_tokens)
-            if tokens > self.budget(step) and not self.settings.enable_chunked_prefill:
+            if not self.admit_head(step):
                 return
-            free_hits = sum(block.references == 0 for block in hits)
-            window_blocks = self.settings.window_blocks(job.request)
-            if self.blocks_for(job.tokens) - len(hits) + free_hits + window_blocks > len(self.pool.free):
-                return
-            self.running.append(self.waiting.popleft())
-            for block in hits:
-                self.pool.share(block)
-            job.window = [self.pool.allocate() for _ in range(window_blocks)]
-            job.blocks, job.computed = hits, hit_tokens
-            if job.preemptions == 0:
-                job.cached_tokens = hit_tokens
-            self.grant(step, job, min(tokens, self.budget(step)))
 
-    def grant(self, step: Step, job: Job, tokens: int) -> None:
-        before, after = job.computed, job.computed + tokens
+    def admit_head(self, step: Step) -> bool:
+        job, hits = self.waiting[0], self.cache_hits(self.waiting[0])
+        tokens = self.under_threshold(job.tokens - len(hits) * self.settings.block_size)
+        if (tokens > self.budget(step) and not self.settings.enable_chunked_prefill) or not self.has_room(job, hits):
+            return False
+        self.running.append(self.take_head(hits))
+        self.grant(step, job, min(tokens, self.budget(step)))
+        return True
+
+    def has_room(self, job: Job, hits: list[Block]) -> bool:
+        needed = self.blocks_for(job.tokens) - len(hits) + self.settings.window_blocks(job.request)
+        return needed + sum(block.references == 0 for block in hits) <= len(self.pool.free)
+
+    def take_head(self, hits: list[Block]) -> Job:
+        job = self.waiting.popleft()
+        for block in hits:
+            self.pool.share(block)
+        job.window = [self.pool.allocate() for _ in range(self.settings.window_blocks(job.request))]
+        job.blocks, job.computed = hits, len(hits) * self.settings.block_size
+        if job.preemptions == 0:
+            job.cached_tokens = job.computed
+        return job
+
+    def extend(self, job: Job, before: int, after: int) -> None:
         while len(job.blocks) < self.blocks_for(after):
             job.blocks.append(self.pool.allocate())
         if self.settings.enable_prefix_caching:
@@ -207,6 +217,10 @@ class Scheduler:
             # request can hit it, and only after releasing it.
             for index in range(before // self.settings.block_size, after // self.settings.block_size):
                 self.pool.register(job.blocks[index], self.key(job, index))
+
+    def grant(self, step: Step, job: Job, tokens: int) -> None:
+        before, after = job.computed, job.computed + tokens
+        self.extend(job, before, after)
         if job.decoding:
             step.decode_contexts.append(before)
         else:
@@ -227,19 +241,25 @@ class Scheduler:
 
     def release(self, job: Job) -> None:
         self.running.remove(job)
+        self.release_blocks(job)
+
+    def finish(self, job: Job) -> None:
+        self.release(job)
+
+    def release_blocks(self, job: Job) -> None:
         for blocks in (job.blocks, job.window):
             while blocks:
                 self.pool.release(blocks.pop())
 
-    def handle_result(self, step: Step, now_s: float) -> int:
-        """Deliver the step's tokens. Returns how many requests finished."""
-        finished = 0
-        for job in step.sampling:
+    def handle_result(self, step: Step, now_s: float) -> list[Job]:
+        """Deliver the step's tokens, in the order that their requests were sent. Returns those that finished."""
+        finished = []
+        for job in sorted(step.sampling, key=lambda job: (job.request.arrival_s, job.number)):
             job.token_times_s.append(now_s)
             if len(job.token_times_s) == job.request.output_tokens:
-                finished += 1
+                finished.append(job)
                 if job in self.running:  # It may have been preempted with its last token in flight.
-                    self.release(job)
+                    self.finish(job)
         return finished
 
     def cache_hits(self, job: Job) -> list[Block]:
@@ -318,7 +338,7 @@ def make_jobs(requests: Sequence[Request], settings: Settings) -> list[Job]:
         prefixes: list[int] = []
         for prefix_id in request.prefix_ids:
             prefixes.append(names.setdefault((prefixes[-1] if prefixes else None, prefix_id), len(names)))
-        jobs.append(Job(request, prefixes, failure_of(request, settings), sent_s=request.arrival_s))
+        jobs.append(Job(len(jobs), request, prefixes, failure_of(request, settings), sent_s=request.arrival_s))
     return jobs
 
 
@@ -338,7 +358,7 @@ def run(requests: Sequence[Request], settings: Settings, step_s: StepTime) -> Ou
         step, starting = (starting, planned) if settings.async_scheduling else (planned, None)
         if step:
             now_s += step_s(step.decode_contexts, step.chunks, padded_tokens(step.tokens, settings))
-            client.free_places(scheduler.handle_result(step, now_s), now_s)
+            client.free_places(len(scheduler.handle_result(step, now_s)), now_s)
     times_s = [job.token_times_s or [math.nan] for job in jobs]
     return Outcome(
         sent_s=[job.sent_s for job in jobs],

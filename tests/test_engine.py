@@ -28,6 +28,13 @@ def scheduler_of(settings):
 
 
 def assert_same(result, plain, settings):
+    assert_same_requests(result, plain)
+    whole_blocks = settings.num_gpu_blocks - 1
+    peak_blocks = int(plain.peak_blocks * whole_blocks / settings.usable_blocks + 0.5)
+    assert float(result.summary["peak_kv_cache_usage"]) * whole_blocks == pytest.approx(peak_blocks)
+
+
+def assert_same_requests(result, plain):
     for times_s, expected_s in [
         (result.arrival_s, plain.sent_s),
         (result.first_token_s, plain.first_token_s),
@@ -38,9 +45,6 @@ def assert_same(result, plain, settings):
     assert result.preemptions.tolist() == plain.preemptions
     assert result.cached_tokens.tolist() == plain.cached_tokens
     summary = jax.device_get(result.summary)
-    whole_blocks = settings.num_gpu_blocks - 1
-    peak_blocks = int(plain.peak_blocks * whole_blocks / settings.usable_blocks + 0.5)
-    assert summary["peak_kv_cache_usage"] * whole_blocks == pytest.approx(peak_blocks)
     gaps_ms = 1e3 * np.array(plain.gaps_s or [0.0])
     assert summary["mean_itl_ms"] == pytest.approx(gaps_ms.mean())
     assert summary["std_itl_ms"] == pytest.approx(gaps_ms.std(), abs=1e-3)

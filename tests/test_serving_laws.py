@@ -108,9 +108,10 @@ def test_when_every_request_fails_the_statistics_are_zero(deployment):
 
 
 @pytest.mark.parametrize("step_s", [np.nan, np.inf, 0.0, -1.0])
-def test_the_loop_ends_whatever_a_step_costs(step_s):
+def test_the_loop_ends_whatever_a_step_costs_and_a_cost_that_is_no_number_fails_the_requests(step_s):
     scheduler = Scheduler(4, 64, 100, 100, async_scheduling=False)
-    assert serve(alone(ToyCost(step=step_s), scheduler), jaxsim.generate(50, 8, 40, 1.0)).summary["completed"] == 50
+    result = serve(alone(ToyCost(step=step_s), scheduler), jaxsim.generate(50, 8, 40, 1.0))
+    assert result.failures() == ({} if np.isfinite(step_s) else {"invalid_settings": 50})
 
 
 @pytest.mark.parametrize(("name", "most_percent"), [("rtx4090-llama-3.1-8b", 1.0), ("rtxpro6000-llama-3.1-8b", 2.1)])

@@ -35,6 +35,9 @@ class Machine:
         self.cells.append(jnp.asarray(initial, jnp.result_type(initial)))
         return len(self.cells) - 1
 
+    def assign(self, cell: int, value: ArrayLike) -> None:
+        self.cells[cell] = _masked(self.active, _like(self.cells[cell], value), self.cells[cell])
+
     def when(self, condition: Bool[Array, ""]) -> Callable[[Callable[[], None]], None]:
         """Decorates the body of an `if`."""
 
@@ -108,12 +111,14 @@ class Register:
     def __init__(self, initial: float) -> None:
         self.initial = initial
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
     def __get__(self, part: "Part", owner: type) -> Array:
         return part.machine.cells[part.register_cells[self]]
 
     def __set__(self, part: "Part", value: ArrayLike) -> None:
-        cells, cell = part.machine.cells, part.register_cells[self]
-        cells[cell] = _masked(part.machine.active, _like(cells[cell], value), cells[cell])
+        part.machine.assign(part.register_cells[self], value)
 
 
 class Part:
@@ -121,8 +126,10 @@ class Part:
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        registers = [value for value in vars(type(self)).values() if isinstance(value, Register)]
-        self.register_cells = {register: machine.new_cell(register.initial) for register in registers}
+        attributes = (value for kind in type(self).__mro__ for value in vars(kind).values())
+        self.register_cells = {
+            each: machine.new_cell(each.initial) for each in attributes if isinstance(each, Register)
+        }
 
 
 class Memory:
@@ -135,9 +142,12 @@ class Memory:
     def array(self) -> Shaped[Array, "rows ..."]:
         return self.machine.cells[self.cell]
 
+    def row_of(self, index: ArrayLike) -> ArrayLike:
+        return index
+
     def __getitem__(self, index: ArrayLike) -> Array:
         # Handing the array on puts this read before any later write. If XLA could not tell, it would copy the array.
-        self.machine.cells[self.cell], value = self.machine.access(_read_and_hand_on, self.array, index)
+        self.machine.cells[self.cell], value = self.machine.access(_read_and_hand_on, self.array, self.row_of(index))
         return value
 
     def __setitem__(self, index: ArrayLike, value: ArrayLike) -> None:
@@ -145,8 +155,8 @@ class Memory:
         if self.machine.active is not None:
             value = _masked(self.machine.active, value, _like(self.array, self[index]))
         # A write inside a call would be copied, so it takes its place in the order between two reads.
-        index = index + self.machine.cells[self.machine.order]
-        written = lax.dynamic_update_index_in_dim(self.array, value, index, 0, allow_negative_indices=False)
+        row = self.row_of(index) + self.machine.cells[self.machine.order]
+        written = lax.dynamic_update_index_in_dim(self.array, value, row, 0, allow_negative_indices=False)
         self.machine.cells[self.cell] = written
         self[index]
 

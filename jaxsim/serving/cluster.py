@@ -3,16 +3,20 @@
 from typing import Literal, NamedTuple, get_args
 
 import equinox as eqx
-from jaxtyping import Array, ArrayLike, Float, Int
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxsim.errors import InputError
-from jaxsim.serving.scheduler import Scheduler
+from jaxsim.serving.scheduler import MAX_NUM_SEQS, Scheduler
 from jaxsim.specs.names import suggest
 from jaxsim.step import StepCost
 
 Policy = Literal["round-robin", "load", "prefix-aware"]
 POLICIES: tuple[Policy, ...] = get_args(Policy)
 MAX_RANKS = 16_384
+_SLOTS_FOR_ANY_POOL = 2**17
+_LONGEST_S = 1e12
 
 
 class Router(eqx.Module):
@@ -32,10 +36,17 @@ class Room(NamedTuple):
 
     engines: int = 1
     ranks: int = 1
+    sequences: int = MAX_NUM_SEQS
 
 
-def room_for(engines: int, ranks: int) -> Room:
-    return Room(*(1 if count == 1 else max(8, 1 << (count - 1).bit_length()) for count in (engines, ranks)))
+def room_for(engines: int, ranks: int, max_num_seqs: int = 1024) -> Room:
+    engines, ranks = (1 if count == 1 else max(8, _power_of_two(count)) for count in (engines, ranks))
+    sequences = max(_SLOTS_FOR_ANY_POOL // (engines * ranks), _power_of_two(max(max_num_seqs, 1024)))
+    return Room(engines, ranks, min(sequences, MAX_NUM_SEQS))
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 class Pool(eqx.Module):
@@ -52,6 +63,30 @@ class Pool(eqx.Module):
     stages: int = eqx.field(static=True, default=1)
     room: Room = eqx.field(static=True, default=Room())
 
+    @property
+    def most_ranks(self) -> int:
+        return self.room.engines * self.room.ranks
+
+    @property
+    def is_lockstep(self) -> bool:
+        return self.room.ranks > 1
+
+    def rules(self, requests: int) -> list[tuple[bool | Bool[Array, ""], str]]:
+        """What must hold for the loop to run, each with the remedy if it does not."""
+        room, router, seqs = self.room, self.router, self.scheduler.max_num_seqs
+        fits = (self.engines >= 1) & (self.engines <= room.engines) & (self.ranks >= 1) & (self.ranks <= room.ranks)
+        return [
+            *self.scheduler.rules(),
+            (self.most_ranks <= MAX_RANKS, f"A pool can have at most {MAX_RANKS:,} replicas and data-parallel ranks."),
+            (fits & ((self.ranks > 1) == self.is_lockstep), "The pool's engines and ranks do not suit its room."),
+            (
+                (seqs <= room.sequences) | (requests <= room.sequences),
+                f"This many ranks were compiled for a max_num_seqs of at most {room.sequences:,}. Give it to deploy().",
+            ),
+            (router.load_weight_tokens > 0, "The router's load weight must be above 0."),
+            (router.snapshot_s >= 0, "The router's snapshot interval must be at least 0."),
+        ]
+
 
 class KvTransfer(eqx.Module):
     """Pulling a prompt's KV, from each rank of the prefill pool to each of the decode pool.
@@ -64,9 +99,25 @@ class KvTransfer(eqx.Module):
     source_s_per_token: Float[ArrayLike, "#sources #destinations"]
     destination_s_per_token: Float[ArrayLike, "#sources #destinations"]
 
+    def table(self) -> Float[Array, "#sources #destinations 3"]:
+        return jnp.stack(
+            jnp.broadcast_arrays(self.latency_s, self.source_s_per_token, self.destination_s_per_token), -1
+        )
+
 
 class Cluster(eqx.Module):
     """One pool, or a prefill pool and a decode pool with the transfer between them."""
 
     pools: tuple[Pool, ...]
     transfer: KvTransfer | None = None
+
+    @property
+    def is_one_engine(self) -> bool:
+        """Whether it is one rank of one stage."""
+        return len(self.pools) == self.pools[0].most_ranks == self.pools[0].stages == 1
+
+    def is_valid(self, requests: int) -> Bool[Array, ""]:
+        """For settings and costs that were traced, and so could not be refused."""
+        times_s = jax.tree.leaves(([pool.cost for pool in self.pools], self.transfer))
+        holds = [holds for pool in self.pools for holds, _ in pool.rules(requests)]
+        return jnp.all(jnp.array([*holds, *(jnp.all(jnp.abs(time_s) < _LONGEST_S) for time_s in times_s)]))

@@ -1,23 +1,22 @@
-"""One exact run of the engine, and its statistics."""
+"""One exact run of a cluster, and its statistics."""
 
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxsim.kernel import launch
-from jaxsim.serving.engine import Run, run_engine
-from jaxsim.serving.scheduler import Failure, Scheduler
+from jaxsim.serving.cluster import Cluster
+from jaxsim.serving.engine import Run, run_cluster
+from jaxsim.serving.scheduler import Failure
 from jaxsim.serving.statistics import Slo, Spread, Summary, Times, gap_spread, ratio, summarise
-from jaxsim.step import StepCost
 from jaxsim.workload import Column, Workload
 
 
 class Experiment(NamedTuple):
-    cost: StepCost
-    scheduler: Scheduler
+    cluster: Cluster
     workload: Workload  # Padded, and in order of arrival.
     requests: Int[Array, ""]  # Before the padding.
     slo: Slo | None
@@ -28,15 +27,20 @@ class Experiment(NamedTuple):
         arrival_s = jnp.asarray(self.workload.arrival_s)
         in_order = jnp.isfinite(arrival_s) & (arrival_s >= jnp.concatenate([arrival_s[:1], arrival_s[:-1]]))
         is_valid = jnp.all(in_order | (jnp.arange(len(arrival_s)) >= self.requests))
-        failure = self.scheduler.failures(self.workload.prompt_tokens, self.workload.output_tokens)
-        return jnp.where(is_valid, failure, jnp.int8(Failure.INVALID_SETTINGS))
+        *prefill, decode = self.cluster.pools
+        prompt_tokens, output_tokens = self.workload.prompt_tokens, self.workload.output_tokens
+        failure = decode.scheduler.failures(prompt_tokens, output_tokens)
+        for pool in prefill:
+            in_prefill = pool.scheduler.failures(prompt_tokens, jnp.ones_like(output_tokens))
+            failure = jnp.where(failure == Failure.NONE, in_prefill, failure)
+        return jnp.where(is_valid & self.cluster.is_valid(len(arrival_s)), failure, jnp.int8(Failure.INVALID_SETTINGS))
 
     @property
     def served(self) -> Bool[Array, " n"]:
         return self.failure == Failure.NONE
 
     def run(self, log_rows: int = 0) -> Run:
-        return _run(log_rows, self.cost, self.scheduler, self.workload, self.requests, self.served)
+        return _run(log_rows, self.cluster, self.workload, self.requests, self.served)
 
     def summary(self, times: Times, itl: Spread, slo: Slo | None) -> Summary:
         """The statistics that change smoothly with costs and arrival times."""
@@ -46,9 +50,13 @@ class Experiment(NamedTuple):
         return summary
 
     def cache_summary(self, run: Run) -> Summary:
+        usage = [
+            ratio(jnp.max(use.peak_blocks), pool.scheduler.num_gpu_blocks - 1)
+            for pool, use in zip(self.cluster.pools, run.pools, strict=True)
+        ]
         return {
             "prefix_cache_hit_rate": ratio(jnp.sum(run.cached_tokens), self._total(self.workload.prompt_tokens)),
-            "peak_kv_cache_usage": ratio(run.peak_blocks, self.scheduler.num_gpu_blocks - 1),
+            "peak_kv_cache_usage": jnp.max(jnp.array(usage)),
         }
 
     def counts(self, run: Run) -> Summary:
@@ -63,13 +71,19 @@ class Experiment(NamedTuple):
     def measure(self, run: Run) -> Summary:
         return self.summary(times_of(run), gap_spread(run.gaps), self.slo) | self.cache_summary(run)
 
+    def front_end_s(self) -> Float[Array, " n"]:
+        """The time that each request spends in front ends, without waiting for the tokeniser."""
+        costs = [pool.cost for pool in self.cluster.pools]
+        tokens = jnp.asarray(self.workload.prompt_tokens)
+        return jnp.asarray(sum(cost.front_end_token_s * tokens + cost.front_end_s for cost in costs))
+
     def _total(self, tokens: Int[Column, " n"]) -> Int[Array, ""]:
         return jnp.sum(self.served * jnp.int64(tokens))
 
 
 @partial(jax.jit, static_argnums=0)  # So that the engine is traced once, however many runs a derivative takes.
 def _run(log_rows: int, *arguments: Any) -> Run:
-    return launch(partial(run_engine, log_rows=log_rows), *arguments)
+    return launch(partial(run_cluster, log_rows=log_rows), *arguments)
 
 
 def times_of(run: Run) -> Times:

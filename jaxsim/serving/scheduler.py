@@ -87,7 +87,6 @@ class Scheduler(eqx.Module):
         """The `Failure` of each request: those that could never finish are turned away when they are sent."""
         tokens = jnp.int64(prompt_tokens) + output_tokens
         causes = {
-            Failure.INVALID_SETTINGS: ~jnp.all(jnp.array([holds for holds, _ in self.rules()])),
             Failure.EMPTY: (prompt_tokens < 1) | (output_tokens < 1),
             Failure.TOO_LONG: tokens > self.max_model_len,
             Failure.EXCEEDS_KV: self.blocks_for(tokens - 1) + self.window_blocks(tokens - 1) > self.usable_blocks(),
@@ -118,7 +117,13 @@ class Scheduler(eqx.Module):
 
     def padded_tokens(self, tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
         """A step's tokens, rounded up to the next CUDA graph if one that large is captured."""
-        spacing = jnp.where(tokens > 248, 16, jnp.where(tokens > 4, 8, jnp.where(tokens > 2, 4, 1)))
-        graph = (tokens + spacing - 1) & -spacing
+        return jnp.where(self.has_graph(tokens), _graph_tokens(tokens), tokens)
+
+    def has_graph(self, tokens: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
         largest = jnp.minimum(jnp.minimum(2 * self.max_num_seqs, self.max_num_batched_tokens), LARGEST_GRAPH_TOKENS)
-        return jnp.where((graph > largest) | self.enforce_eager, tokens, graph)
+        return (_graph_tokens(tokens) <= largest) & jnp.logical_not(self.enforce_eager)
+
+
+def _graph_tokens(tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+    spacing = jnp.where(tokens > 248, 16, jnp.where(tokens > 4, 8, jnp.where(tokens > 2, 4, 1)))
+    return (tokens + spacing - 1) & -spacing

@@ -5,7 +5,6 @@ none. All of these come with load, whichever input brought it. So two more exact
 rate, measure what the replay misses, and each input gets its share of that.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -14,30 +13,21 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxsim.serving.derivative.steps import turns_of
+from jaxsim.serving.derivative.wide import WINDOW, at_rate, rate_change, wide_slope
 from jaxsim.serving.engine.schedule_log import ScheduleLog
 from jaxsim.serving.experiment import Experiment
 from jaxsim.serving.statistics import Summary, Times, mean, ratio
 from jaxsim.workload import Column
-
-RATE_WINDOW = 0.04
 
 
 def slopes_in_rate(experiment: Experiment, summary: Summary) -> Summary:
     """Each statistic's derivative in the logarithm of the arrival rate, from exact runs on either side."""
 
     def measure_at(rate: Array) -> Summary:
-        shifted = experiment._replace(
-            workload=replace(experiment.workload, arrival_s=experiment.workload.arrival_s / rate)
-        )
+        shifted = at_rate(experiment, rate)
         return shifted.measure(shifted.run())
 
-    def slope(value: Array, sides: Array) -> Array:
-        # Near saturation latencies grow by factors, so the slope of the logarithm is the steady one.
-        positive = (value > 0) & jnp.all(sides > 0)
-        slower, faster = jnp.where(positive, value * jnp.log(jnp.where(positive, sides, 1.0)), sides)
-        return (faster - slower) / (2 * RATE_WINDOW)
-
-    return jax.tree.map(slope, summary, lax.map(measure_at, jnp.array([1 - RATE_WINDOW, 1 + RATE_WINDOW])))
+    return jax.tree.map(wide_slope, summary, lax.map(measure_at, jnp.array([1 - WINDOW, 1 + WINDOW])))
 
 
 class LoadChange(NamedTuple):
@@ -63,11 +53,9 @@ def load_change(
     arrival_change_s: Float[Column, " n"],
     step_change_s: Float[Array, " rows"],
 ) -> LoadChange:
-    steps, served, arrival_s = turns_of(log.turns).steps, experiment.served, jnp.asarray(experiment.workload.arrival_s)
-    work_change = jnp.sum(steps * step_change_s) * ratio(1.0, log.busy_s)
-    since_first_s = arrival_s - arrival_s[jnp.argmax(served)]  # Exactly 0 if all come at once.
-    centred_s = jnp.where(served, since_first_s - mean(since_first_s, served), 0.0)
-    return LoadChange(work_change, -jnp.sum(centred_s * arrival_change_s) * ratio(1.0, jnp.sum(centred_s**2)))
+    steps = turns_of(log.turns).steps
+    work_change = jnp.sum(steps * step_change_s) * ratio(1.0, jnp.sum(steps * log.turn_times_s[:, 0], dtype=float))
+    return LoadChange(work_change, rate_change(experiment, arrival_change_s))
 
 
 def corrections_by_request(experiment: Experiment, times: Times, replayed: Times, corrections: Summary) -> Times:
@@ -77,7 +65,7 @@ def corrections_by_request(experiment: Experiment, times: Times, replayed: Times
 
     def shares_s(name: str, counted: Bool[Array, " n"]) -> Array:
         # Mostly to the requests that already respond to load.
-        weight_s = jnp.where(counted, jnp.abs(responses_s[name]) + RATE_WINDOW * latencies_s[name], 0.0)
+        weight_s = jnp.where(counted, jnp.abs(responses_s[name]) + WINDOW * latencies_s[name], 0.0)
         return ratio(weight_s, mean(weight_s, counted)) * corrections[f"mean_{name}_ms"] / 1e3
 
     waiting_s = shares_s("ttft", served)

@@ -5,15 +5,19 @@ from typing import Any
 import numpy as np
 from jax.core import Tracer
 
-from jaxsim.serving.scheduler import MAX_NUM_SEQS, Scheduler
+from jaxsim.serving.cluster import Cluster
+from jaxsim.serving.scheduler import MAX_NUM_SEQS
 from jaxsim.workload import Workload
 
 _ROWS_FOR_ANY_RUN = 16_384
 _ROWS_PER_UNKNOWN_REQUEST = 32
 
 
-def log_rows_for(scheduler: Scheduler, workload: Workload) -> int:
+def log_rows_for(cluster: Cluster, workload: Workload) -> int:
     """A generous guess: a request takes about three rows, one for each further chunk, and three if preempted."""
+    if not cluster.is_one_engine:
+        return 0
+    scheduler = cluster.pools[0].scheduler
     if isinstance(workload.prompt_tokens, Tracer) or isinstance(workload.output_tokens, Tracer):
         return _ROWS_PER_UNKNOWN_REQUEST * len(workload) + _ROWS_FOR_ANY_RUN
     prompt, output = (float(np.asarray(tokens).mean()) for tokens in (workload.prompt_tokens, workload.output_tokens))

@@ -22,6 +22,7 @@ from jaxsim.workload import Column
 
 # A change of a few percent reorders finishes, so a freed place is as if from a blend of the last few.
 _BLEND = 0.3
+_ROUNDING_S = 1e-9
 # Step cost rises in stairs. A sequence's share is the slope over this fraction of the batch, and a graph's width.
 _SLOPE_WINDOW, _SLOPE_WINDOW_SEQUENCES = 0.25, 4
 
@@ -59,7 +60,8 @@ class Replay:
     def __init__(self, experiment: Experiment, run: Run, log: ScheduleLog) -> None:
         self.experiment, self.run, self.log = experiment, run, log
         shape = len(run.sent_s), len(Event), len(Rule._fields)
-        self.rules = tabulate(_rules, shape, experiment.requests, experiment, run, log)
+        self.received_s = run.sent_s + experiment.front_end_s()
+        self.rules = tabulate(_rules, shape, experiment.requests, experiment, run, log, self.received_s + _ROUNDING_S)
 
     def changes(self, arrival_change_s: Float[Column, " n"], step_change_s: Float[Array, " rows"] | None) -> Times:
         """The tangents of the requests' times, given those of their arrivals and of each turn's mean step."""
@@ -70,7 +72,7 @@ class Replay:
             next_event = log.events.at[turn.events_before].get(mode="clip")
             elapsed_s = jax.ops.segment_sum(turn.steps * step_change_s, next_event, elapsed_s.size).reshape(-1, 3)
             # On average the wait for a decode step to end stretches as that step does.
-            wait_steps = (run.scheduled_s - run.sent_s) * self.rules[
+            wait_steps = (run.scheduled_s - self.received_s) * self.rules[
                 :, Event.ADMITTED, Rule._fields.index("steps_per_s")
             ]
             wanted_s += wait_steps * step_change_s[jnp.maximum(log.event_turns[:, Event.ADMITTED] - 1, 0)]
@@ -84,23 +86,26 @@ class Replay:
         )
 
 
-def _rules(read: Callable[..., Array], request: Array, experiment: Experiment, run: Run, log: ScheduleLog) -> Array:
+def _rules(
+    read: Callable[..., Array], request: Array, experiment: Experiment, run: Run, log: ScheduleLog, received_s: Array
+) -> Array:
     """The `Rule` of each of a request's events."""
     sent_s, scheduled_s, first_token_s, finish_s = (read(times_s, request) for times_s in times_of(run))
+    (pool,) = experiment.cluster.pools
     turn_before_admission, _, last_turn = jnp.maximum(read(log.event_turns, request) - 1, 0)
 
     def step_s(turn: Turn, chunk_s: Array | float, decodes: Array) -> Array:
-        return experiment.cost.step_s(batch_of(turn._replace(decodes=decodes), chunk_s, experiment.scheduler))
+        return pool.cost.step_s(batch_of(turn._replace(decodes=decodes), chunk_s, pool.scheduler))
 
     def admission() -> Rule:
         before = turns_of(read(log.turns, turn_before_admission))
         opens_step = read(log.opens_step, request) > 0
         held_back = sent_s > read(experiment.workload.arrival_s, request)  # By a closed loop.
-        woke_engine = opens_step & ~held_back & (scheduled_s <= sent_s)
+        woke_engine = opens_step & ~held_back & (scheduled_s <= read(received_s, request))
         waited = ((before.blocked > 0) | held_back) & ~woke_engine
         # An arrival during a prefill keeps its place behind it. Only decode steps can be added or dropped.
         among_decodes = _only_decodes(before)
-        if experiment.scheduler.async_scheduling:
+        if pool.scheduler.async_scheduling:
             among_decodes &= (before.steps > 1) | _only_decodes(turns_of(read(log.turns, turn_before_admission - 1)))
         joins_decodes = opens_step & among_decodes & ~waited
         decodes = before._replace(chunks=0 * before.chunks, prefill_tokens=0 * before.chunks)

@@ -1,5 +1,5 @@
-"""vLLM's V1 scheduler as one compiled event loop. Values only; `derivative` differentiates its record."""
+"""vLLM's V1 scheduler, and clusters of its engines, as one compiled event loop."""
 
-from jaxsim.serving.engine.loop import Run, run_engine
+from jaxsim.serving.engine.loop import PoolUse, Run, run_cluster
 
-__all__ = ["Run", "run_engine"]
+__all__ = ["PoolUse", "Run", "run_cluster"]

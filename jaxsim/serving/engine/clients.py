@@ -13,7 +13,8 @@ class Clients(Part):
     sent = Register(0)
     next_arrival_s = Register(0.0)
     places = Register(0)  # How many more requests may be outstanding.
-    new_places = Register(0)  # Those of them that opened since the last call of `send`.
+    answered_s = Register(-jnp.inf)
+    last_answered = Register(0)
 
     def __init__(self, machine: Machine, workload: Workload, count: Int[Array, ""], served: Bool[Array, " n"]) -> None:
         super().__init__(machine)
@@ -24,31 +25,26 @@ class Clients(Part):
         self.sent_s = Memory(machine, self.arrival_s)
 
     @property
-    def has_more(self) -> Array:
-        return self.sent < self.count
+    def next_s(self) -> Array:
+        """When the next request goes out; infinite while that takes an answer."""
+        can_send = (self.sent < self.count) & (self.places > 0)
+        return jnp.where(can_send, jnp.maximum(self.next_arrival_s, self.answered_s), jnp.inf)
 
-    @property
-    def can_send(self) -> Array:
-        return self.has_more & (self.places > 0)
+    def answered(self, request: Array, now_s: Array) -> None:
+        self.places += 1
+        self.last_answered, self.answered_s = request, now_s
 
-    def answered(self, requests: Array) -> None:
-        self.places += requests
-        self.new_places += requests
+    def send(self, until_s: Callable[[], Array], receive: Callable[[Array, Array], None]) -> None:
+        """Hand over each request and its time, up to a time that may come nearer with each."""
 
-    def send(self, until_s: Array, receive: Callable[[Array], None]) -> None:
-        """Hand over every request sent by `until_s`, which is when the latest answers came."""
-
-        # Written so that a time that is not a number cannot stall the loop.
-        @self.machine.loop(lambda: self.can_send & ~(self.next_arrival_s > until_s))
+        @self.machine.loop(lambda: (self.next_s <= until_s()) & (self.next_s < jnp.inf))
         def _() -> None:
-            request = self.sent
-            self.sent_s[request] = jnp.where(self.places > self.new_places, self.next_arrival_s, until_s)
+            request, sent_s = self.sent, self.next_s
+            self.sent_s[request] = sent_s
             self.sent += 1
             self.next_arrival_s = self.machine.read(self.arrival_s, self.sent)
 
             @self.machine.when(self.machine.read(self.served, request))
             def _() -> None:
                 self.places -= 1
-                receive(request)
-
-        self.new_places = 0
+                receive(request, sent_s)

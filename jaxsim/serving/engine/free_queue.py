@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsim.kernel import Links, Machine, Memory, Part, Register
+from jaxsim.kernel import Bank, Links, Memory, Part, Register
 
 
 class FreeQueue(Part):
@@ -16,12 +16,12 @@ class FreeQueue(Part):
     length = Register(0)
     tail_blank = Register(0)
 
-    def __init__(self, machine: Machine, extents: int, blocks: Array) -> None:
-        super().__init__(machine)
+    def __init__(self, bank: Bank, extents: int, blocks: Array) -> None:
+        super().__init__(machine := bank.machine)
         self.length = self.tail_blank = blocks
-        self.links = Links(machine, extents)
+        self.links = Links(bank, extents)
         self.cached = Memory(machine, jnp.zeros(extents, jnp.int32))
-        self.blank = Memory(machine, jnp.zeros(extents + 1, jnp.int64))
+        self.blank = Memory(machine, jnp.zeros(extents + bank.size, jnp.int64))
 
     def push_blank(self, blocks: Array) -> None:
         self.tail_blank += blocks

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsim.kernel import Machine, Part, Register
+from jaxsim.kernel import Bank, Part, Register
 from jaxsim.serving.engine.free_queue import FreeQueue
 from jaxsim.serving.engine.shared_prefixes import Hit, SharedPrefixes
 from jaxsim.serving.scheduler import Scheduler
@@ -15,17 +15,17 @@ class KvCache(Part):
 
     free = Register(0)
 
-    def __init__(self, machine: Machine, scheduler: Scheduler, capacity: int, tree: PrefixTree | None) -> None:
-        super().__init__(machine)
+    def __init__(self, bank: Bank, scheduler: Scheduler, capacity: int, tree: PrefixTree | None) -> None:
+        super().__init__(bank.machine)
         self.scheduler = scheduler
         self.free = self.usable = scheduler.usable_blocks()
         self.full_share = (scheduler.num_gpu_blocks - 1) / self.usable
         self.queue = self.shared = None
         if scheduler.enable_prefix_caching:
             # Extent r is the blocks that only request r can hit, which it does after a preemption.
-            extents = capacity if tree is None else 2 * capacity + len(tree.parent)
-            self.queue = FreeQueue(machine, extents, self.whole_blocks(self.usable))
-            self.shared = None if tree is None else SharedPrefixes(machine, scheduler, self.queue, tree)
+            extents = capacity if tree is None else 2 * capacity + bank.size * len(tree.parent)
+            self.queue = FreeQueue(bank, extents, self.whole_blocks(self.usable))
+            self.shared = None if tree is None else SharedPrefixes(bank, scheduler, self.queue, tree)
 
     @property
     def used(self) -> Array:
@@ -35,12 +35,13 @@ class KvCache(Part):
         """From blocks of the full-attention layers, which the pool counts in, to blocks of all layers."""
         return (blocks * self.full_share + 0.5).astype(jnp.int64)
 
-    def look_up(self, request: Array, tokens: Array) -> Hit:
+    def look_up(self, request: Array, tokens: Array, uncounted: Array | int = 0) -> Hit:
+        """`uncounted` blocks have been allocated, but not yet taken off `free`."""
         none = jnp.int64(0)
         if self.queue is None:
             return Hit(none, none)
         # A sliding layer's blocks are freed early but stay cached, so a cached token takes room in every layer.
-        self.queue.shrink_to(self.whole_blocks(self.free))
+        self.queue.shrink_to(self.whole_blocks(self.free - uncounted))
         hit = Hit(none, none) if self.shared is None else self.shared.look_up(request, tokens)
         return Hit(hit.blocks + self.queue.cached[request], hit.in_use)
 

@@ -1,47 +1,69 @@
-"""The state that planning a step and running it share."""
+"""One rank's state, which planning a step and running it share."""
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsim.kernel import Machine, Memory, Part, Register
+from jaxsim.kernel import Bank, Envelopes, Machine, Mailbox, Memory, Part, Register
+from jaxsim.serving.cluster import Pool
 from jaxsim.serving.engine.decodes import Decodes
 from jaxsim.serving.engine.kv_cache import KvCache
 from jaxsim.serving.engine.request_list import RequestList
-from jaxsim.serving.engine.schedule_log import Recorder
-from jaxsim.serving.scheduler import MAX_NUM_SEQS, Scheduler
+from jaxsim.serving.engine.router import WAITING_WEIGHT
 from jaxsim.workload import Workload
+
+# What `Replica.lane` holds once a request has stopped decoding.
+FINISHING, RELEASED = -1, -2
 
 
 class Replica(Part):
-    """A running request is in `prefill_list`, in `decodes`, or in `finished_list`. Both lists are in running order."""
+    """A running request is in `prefill_list`, in `decodes`, or in `results`. The list is in running order.
 
-    step = Register(0)  # The step being planned.
-    now_s = Register(0.0)  # When it will start.
+    Without async scheduling, a pipeline skips a decode until its token returns. So the decodes form a lane for each
+    stage, and the steps take the lanes in turn.
+    """
+
     prefills = Register(0)
-    finished = Register(0)  # Requests whose last token is planned, but which still hold a slot and blocks.
+    assigned = Register(0)  # Requests dispatched to it and not yet answered.
+    peak_blocks = Register(0)
+    tokeniser_free_s = Register(-jnp.inf)
 
-    def __init__(self, machine: Machine, scheduler: Scheduler, workload: Workload, log_rows: int) -> None:
+    def __init__(self, machine: Machine, pool: Pool, workload: Workload, is_disaggregated: bool) -> None:
         super().__init__(machine)
-        self.scheduler, self.workload, capacity = scheduler, workload, len(workload)
-        self.requests = RequestList(machine, capacity)
-        self.decodes = Decodes(machine, scheduler, capacity)
-        self.kv = KvCache(machine, scheduler, capacity, workload.prefixes)
-        self.log = Recorder(machine, capacity, log_rows)
+        self.scheduler, self.workload, capacity = pool.scheduler, workload, len(workload)
+        self.lanes = 1 if pool.scheduler.async_scheduling else pool.stages
+        self.bank, self.lane_bank = Bank(machine, pool.most_ranks), Bank(machine, pool.most_ranks * self.lanes)
+        slots = min(1 << (capacity - 1).bit_length(), pool.room.sequences)
+        self.requests = RequestList(self.bank, capacity)
+        self.decodes = Decodes(self.lane_bank, pool.scheduler, capacity, slots)
+        self.kv = KvCache(self.bank, pool.scheduler, capacity, workload.prefixes)
+        self.prefill_list = self.bank.memory(jnp.zeros((slots, 3), jnp.int32))  # Request, tokens and computed tokens.
 
-        def memory(dtype: type, *shape: int) -> Memory:
-            return Memory(machine, jnp.zeros(shape, dtype))
+        envelopes = Envelopes(machine, capacity)
+        self.arrivals = Mailbox(envelopes)
+        self.results = Mailbox(envelopes)  # Those whose last token is planned, by the turn in which it is handled.
+        self.transfers = Mailbox(envelopes) if is_disaggregated else None  # By when they land.
 
-        slots = min(capacity, MAX_NUM_SEQS)
-        self.prefill_list = memory(jnp.int32, slots, 3)  # Request, tokens and computed tokens.
-        self.finished_list = memory(jnp.int32, slots)
+        def by_request(dtype: type) -> Memory:
+            return Memory(machine, jnp.zeros(capacity, dtype))
+
         self.tokens = Memory(machine, jnp.asarray(workload.prompt_tokens))  # Prompt and generated, at admission.
-        self.scheduled_s, self.first_token_s, self.last_token_s = (memory(jnp.float64, capacity) for _ in range(3))
-        self.cached_tokens, self.preemptions = memory(jnp.int32, capacity), memory(jnp.int32, capacity)
-        self.load = memory(jnp.int32, 2 * capacity, 3)
+        self.scheduled_s, self.first_token_s, self.last_token_s = (by_request(jnp.float64) for _ in range(3))
+        self.cached_tokens, self.preemptions = by_request(jnp.int32), by_request(jnp.int32)
+        self.lane = by_request(jnp.int16)
+        self.load = Memory(machine, jnp.zeros((2 * capacity, 3), jnp.int32))
+
+    def hold_with(self, *parts: Part) -> None:
+        mailboxes = self.arrivals, self.results, self.transfers
+        self.bank.hold(self, self.requests, self.kv, self.kv.queue, *mailboxes, *parts)
+        self.lane_bank.hold(self.decodes)
+
+    def select_lane(self, lane: Array) -> None:
+        self.lane_bank.select(self.bank.index * self.lanes + lane)
 
     @property
-    def idle(self) -> Array:
-        return self.requests.running + self.requests.waiting == 0
+    def score(self) -> Array:
+        """vLLM's measure of load. Whatever was dispatched and is not running counts as waiting."""
+        return WAITING_WEIGHT * (self.assigned - self.requests.running) + self.requests.running
 
     def prompt_tokens(self, request: Array) -> Array:
         return self.machine.read(self.workload.prompt_tokens, request)
@@ -55,6 +77,9 @@ class Replica(Part):
         final_context = self.final_context(request)
         self.kv.free += self.scheduler.window_blocks(final_context)
         self.kv.release(request, self.tokens[request], final_context if computed is None else computed, comes_back)
+
+    def note_peak(self) -> None:
+        self.peak_blocks = jnp.maximum(self.peak_blocks, self.kv.used)
 
     def sample_load(self, row: Array) -> None:
         self.load[row] = jnp.stack([self.requests.running, self.requests.waiting, self.kv.whole_blocks(self.kv.used)])

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsim.kernel import Links, Machine, Part, Register
+from jaxsim.kernel import Bank, Links, Part, Register
 
 
 class RequestList(Part):
@@ -16,10 +16,9 @@ class RequestList(Part):
     waiting = Register(0)
     head = Register(0)
 
-    def __init__(self, machine: Machine, capacity: int) -> None:
-        super().__init__(machine)
-        self.links = Links(machine, capacity)
-        self.head = self.links.end
+    def __init__(self, bank: Bank, capacity: int) -> None:
+        super().__init__(bank.machine)
+        self.links = Links(bank, capacity)
 
     def append(self, request: Array) -> None:
         self.links.append(request)
@@ -30,6 +29,14 @@ class RequestList(Part):
         self.head = self.links.after[self.head]
         self.running += 1
         self.waiting -= 1
+
+    def set_head_aside(self) -> None:
+        self.head = self.links.remove(self.head)
+        self.waiting -= 1
+
+    def admit_from_aside(self, request: Array) -> None:
+        self.links.insert(request, self.head)
+        self.running += 1
 
     def last_running(self) -> Array:
         return self.links.before[self.head]

@@ -35,7 +35,6 @@ class Turn(NamedTuple):
 class ScheduleLog(NamedTuple):
     """Rows past the counts are zero."""
 
-    busy_s: Float[Array, ""]
     turn_count: Int[Array, ""]
     turns: Int[Array, "rows 9"]  # A `Turn`.
     turn_times_s: Float[Array, "rows 2"]  # The mean step, and `Batch.chunk_s`.
@@ -51,11 +50,9 @@ class ScheduleLog(NamedTuple):
 class Recorder(Part):
     """With no rows it only counts, as it does once they are full."""
 
-    busy_s = Register(0.0)
     turn_count = Register(0)
     chunk_count = Register(0)
     event_count = Register(0)
-    last_answered = Register(0)
 
     def __init__(self, machine: Machine, requests: int, rows: int) -> None:
         super().__init__(machine)
@@ -79,17 +76,15 @@ class Recorder(Part):
         return jnp.maximum(self.turn_count, self.chunk_count)
 
     def turn(self, middle: Batch, steps: Array, mean_step_s: Array, blocked: Array) -> None:
-        decodes, context_sum, context_max, chunks, prefill_tokens, chunk_s, _, window_sum, _ = middle
-        context_mean, window_mean = jnp.round(jnp.array([context_sum, window_sum]) / jnp.maximum(decodes, 1)).astype(
-            int
-        )
-        turn = Turn(
-            steps, decodes, context_mean, context_max, window_mean, chunks, prefill_tokens, blocked, self.event_count
-        )
-        self._write("turns", self.turn_count, jnp.stack(turn))
-        self._write("turn_times_s", self.turn_count, jnp.stack([mean_step_s, chunk_s]))
+        sums = jnp.array([middle.context_sum, middle.window_sum])
+        context_mean, window_mean = jnp.round(sums / jnp.maximum(middle.decodes, 1)).astype(int)
+        sizes = middle.decodes, context_mean, middle.context_max, window_mean, middle.chunks, middle.prefill_tokens
+        self._write("turns", self.turn_count, jnp.stack(Turn(steps, *sizes, blocked, self.event_count)))
+        self._write("turn_times_s", self.turn_count, jnp.stack([mean_step_s, middle.chunk_s]))
+        self.count_turn()
+
+    def count_turn(self) -> None:
         self.turn_count += 1
-        self.busy_s += steps * mean_step_s
 
     def chunk(self, tokens: Array, cached: Array) -> None:
         self._write("chunks", self.chunk_count, jnp.stack([self.turn_count, tokens, cached]))
@@ -105,8 +100,8 @@ class Recorder(Part):
         self.event(Event.ADMITTED, request)
         self._write("opens_step", request, opens_step)
 
-    def sent(self, request: Array) -> None:
-        self._write("sent_after", request, self.last_answered)
+    def sent(self, request: Array, last_answered: Array) -> None:
+        self._write("sent_after", request, last_answered)
 
     def result(self) -> ScheduleLog | None:
         if not self.tables:
@@ -114,7 +109,6 @@ class Recorder(Part):
         tables = {name: table.array for name, table in self.tables.items()}
         tables["event_turns"] = tables["event_turns"].reshape(-1, 3)
         return ScheduleLog(
-            busy_s=self.busy_s,
             turn_count=self.turn_count,
             chunk_count=self.chunk_count,
             event_count=self.event_count,

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxsim.kernel import Machine, Memory
+from jaxsim.kernel import Bank, Memory
 from jaxsim.serving.engine.free_queue import FreeQueue
 from jaxsim.serving.scheduler import Scheduler
 from jaxsim.workload import PrefixTree
@@ -28,11 +28,11 @@ class SharedPrefixes:
     a node of its own. Such a node has a list of copies, and lookups take the oldest that survives.
     """
 
-    def __init__(self, machine: Machine, scheduler: Scheduler, queue: FreeQueue, tree: PrefixTree) -> None:
-        self.machine, self.scheduler, self.queue, self.tree = machine, scheduler, queue, tree
-        self.requests, nodes = len(tree.leaf), len(tree.parent)
-        extents = 2 * self.requests + nodes
-        # Extents: each request's private blocks, then each request's copy of its last block, then the nodes.
+    def __init__(self, bank: Bank, scheduler: Scheduler, queue: FreeQueue, tree: PrefixTree) -> None:
+        self.bank, self.scheduler, self.queue, self.tree = bank, scheduler, queue, tree
+        self.machine = machine = bank.machine
+        self.requests, extents = len(tree.leaf), len(queue.cached.array)
+        # Extents: each request's private blocks, then each request's copy of its last block, then each rank's nodes.
         node_extents = jnp.arange(2 * self.requests, extents, dtype=jnp.int32)
         self.oldest_copy, self.newest_copy = Memory(machine, node_extents), Memory(machine, node_extents)
         self.next_copy = Memory(machine, jnp.zeros(extents, jnp.int32))
@@ -47,8 +47,10 @@ class SharedPrefixes:
             def superseded(copy: Array) -> Array:
                 return (self.queue.cached[copy] == 0) & (self.next_copy[copy] > 0)
 
-            extent = self.machine.repeat(superseded, lambda copy: self.next_copy[copy], self.oldest_copy[node])
-            self.oldest_copy[node] = extent
+            extent = self.machine.repeat(
+                superseded, lambda copy: self.next_copy[copy], self.oldest_copy[self._own(node)]
+            )
+            self.oldest_copy[self._own(node)] = extent
             cached = self.queue.cached[extent]
             return Hit(hit.blocks + cached, hit.in_use + jnp.where(self.references[extent] > 0, cached, 0))
 
@@ -56,7 +58,7 @@ class SharedPrefixes:
 
     def claim(self, request: Array, tokens: Array) -> None:
         def visit(node: Array, first_block: Array, end_block: Array, _: None) -> None:
-            extent = self.oldest_copy[node]
+            extent = self.oldest_copy[self._own(node)]
             references, cached = self.references[extent], self.queue.cached[extent]
             self.machine.when((references == 0) & (cached > 0))(lambda: self.queue.take(extent, cached))
             self.references[extent], self.queue.cached[extent] = references + 1, end_block - first_block
@@ -66,7 +68,7 @@ class SharedPrefixes:
     def add_last_block(self, request: Array, tokens: Array, prefill_ends: Array) -> None:
         @self.machine.when(prefill_ends & self._recomputes_leaf(request, tokens))
         def _() -> None:
-            leaf, copy = self.machine.read(self.tree.leaf, request), self.requests + request
+            leaf, copy = self._own(self.machine.read(self.tree.leaf, request)), self.requests + request
             self.next_copy[self.newest_copy[leaf]], self.newest_copy[leaf] = copy, copy
             self.references[copy] = self.queue.cached[copy] = 1
 
@@ -75,7 +77,7 @@ class SharedPrefixes:
         leaf, own_copy = self.machine.read(self.tree.leaf, request), self._recomputes_leaf(request, tokens)
 
         def visit(node: Array, first_block: Array, end_block: Array, freed: Array) -> Array:
-            extent = jnp.where(own_copy & (node == leaf), self.requests + request, self.oldest_copy[node])
+            extent = jnp.where(own_copy & (node == leaf), self.requests + request, self.oldest_copy[self._own(node)])
             references = self.references[extent] - 1
             self.references[extent] = references
             # A preempted prefill has computed less than it claimed.
@@ -85,6 +87,9 @@ class SharedPrefixes:
 
         start = jnp.where(keyed_blocks >= self.blocks(request), leaf, self._deepest_hittable(request, tokens))
         return self._climb(start, visit, jnp.int64(0))
+
+    def _own(self, node: Array) -> Array:
+        return self.bank.index * len(self.tree.parent) + node
 
     def _end_block(self, node: Array) -> Array:
         return self.scheduler.full_blocks(self.machine.read(self.tree.end_tokens, node))

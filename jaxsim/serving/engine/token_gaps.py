@@ -23,7 +23,7 @@ class TokenGaps(NamedTuple):
     density_steps: Float[Array, " bins"]  # The change in gaps per second of width, from each bin to the next.
 
     def percentiles_s(self, fractions: Float[Array, " k"]) -> Float[Array, " k"]:
-        """Each within 0.2% of the exact value."""
+        """Each within 0.2% of the exact value, or within the growth from one decode step to the next."""
         edges_s = _edge_s(jnp.arange(BINS + 1))
         up_to = jnp.cumsum(jnp.cumsum(self.density_steps)[:-1] * jnp.diff(edges_s))
         edges_s = jnp.clip(edges_s, self.least_s, self.most_s).at[-1].set(self.most_s)
