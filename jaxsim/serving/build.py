@@ -142,6 +142,7 @@ def deploy(
         scheduler,
         _router(router, router_load_weight),
         tariff,
+        seqs_room=max(1024, 1 << (int(scheduler.max_num_seqs) - 1).bit_length()),
     )
     if (unmeasured := deployment.shard.unmeasured) and costs.pack is None and not costs.gpu.has_spec_sheet:
         raise InputError(

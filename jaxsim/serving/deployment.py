@@ -4,13 +4,14 @@ from typing import Any
 
 import equinox as eqx
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, Float
 
 from jaxsim.costs import Calibration, KernelCosts
 from jaxsim.errors import InputError
 from jaxsim.serving.cluster import Cluster, Pool, Router, room_for
 from jaxsim.serving.result import Result
-from jaxsim.serving.scheduler import Scheduler
+from jaxsim.serving.scheduler import MAX_NUM_SEQS, Scheduler
 from jaxsim.serving.settings import NUMBERS, OTHERS, Place, check_amount, number, replaced, value_at
 from jaxsim.serving.upkeep import Tariff, Upkeep, upkeep_of
 from jaxsim.specs import ModelShape, Parallelism
@@ -34,6 +35,7 @@ class Deployment(eqx.Module):
     scheduler: Scheduler
     router: Router
     tariff: Tariff
+    seqs_room: int = eqx.field(static=True, default=1024)  # A bound on `max_num_seqs`, for when that is traced.
 
     @property
     def gpus(self) -> int:
@@ -86,7 +88,9 @@ class Deployment(eqx.Module):
     def pool(self) -> Pool:
         ranks = self.parallelism.of_one_engine(self.model).data
         engines = self.replicas * self.parallelism.data // ranks
-        stages, room = self.parallelism.pipeline, room_for(engines, ranks)
+        seqs = self.scheduler.max_num_seqs
+        most_seqs = self.seqs_room if isinstance(seqs, Tracer) else min(int(np.max(seqs)), MAX_NUM_SEQS)
+        stages, room = self.parallelism.pipeline, room_for(engines, ranks, most_seqs)
         return Pool(self.step_cost(), self.scheduler, engines, ranks, self.router, stages, room)
 
     def cluster(self) -> Cluster:

@@ -100,7 +100,7 @@ class Result(eqx.Module):
             **({"replica": replica[order]} if self.is_cluster else {}),
             running=running,
             waiting=waiting,
-            kv_cache_usage=blocks / int(self.use[-1].usable_blocks),
+            kv_cache_usage=blocks / int(self.usable_blocks),
         )
 
     def replicas(self) -> "pd.DataFrame":
@@ -110,6 +110,11 @@ class Result(eqx.Module):
     def pools(self) -> "pd.DataFrame":
         """One row for each pool."""
         return self._by_group(whole_pools=True)
+
+    @property
+    def usable_blocks(self) -> Int[Array, ""]:
+        """Of each rank that decodes."""
+        return self.use[-1].usable_blocks
 
     @property
     def is_cluster(self) -> bool:

@@ -48,9 +48,7 @@ def scaled(deployment: _Deployed, workload: Workload, factors: dict[str, Array])
 
 def elasticities(deployment: _Deployed, workload: Workload, slo: Slo | None = None) -> dict[str, dict[str, float]]:
     """d log(statistic) / d log(input), by statistic and then by input. It is 0 where the statistic is 0 or infinite."""
-    log_rows = max(
-        log_rows_for(deployment.pools[-1].scheduler, workload), int(simulate(deployment, workload, slo).log_rows)
-    )
+    log_rows = max(log_rows_for(deployment.cluster(), workload), int(simulate(deployment, workload, slo).log_rows))
 
     def summary(factors: dict[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
         changed, load = scaled(deployment, workload, factors)
