@@ -7,7 +7,8 @@ import sys
 
 import numpy as np
 
-from jaxsim.fit.training import Run, held_out_s, read_runs
+from jaxsim.fit.training import held_out_s
+from jaxsim.fit.training_table import Run, read_runs
 from jaxsim.training import TrainingScale
 from jaxsim.training.scale import builtin_scale
 

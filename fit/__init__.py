@@ -1,8 +1,5 @@
-"""Fitting cost modules to kernel profiles."""
+"""Fitting costs to kernel profiles, validating them against real servers, and calibrating them on those."""
 
-from jaxsim.fit.gate import Gate, profile_gate
-from jaxsim.fit.measurements import Profile
-from jaxsim.fit.profile import fit_costs, fit_profile
-from jaxsim.fit.sources import read_profile
+import lazy_loader
 
-__all__ = ["Gate", "Profile", "fit_costs", "fit_profile", "profile_gate", "read_profile"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -14,7 +14,7 @@ _REMEDY = "Give --gpu a built-in name or a .toml spec sheet."
 
 def choose_gpu(given: Gpu | str | Path | None, devices: Mapping[str, Path], unnamed: list[Path]) -> Gpu:
     """`devices` are the names that files give, each with such a file. The `unnamed` files give none."""
-    named = {device: _recognise(device) for device in devices}
+    named = {device: recognise(device) for device in devices}
     known = {gpu.name: devices[device] for device, gpu in named.items() if gpu is not None}
     if len(known) > 1:
         found = " and ".join(f"{path} is of {name}" for name, path in known.items())
@@ -33,7 +33,19 @@ def choose_gpu(given: Gpu | str | Path | None, devices: Mapping[str, Path], unna
     return BUILTIN_GPUS[next(iter(known))]
 
 
-def _recognise(device: str) -> Gpu | None:
+def named_gpu(device: str) -> Gpu:
+    """By a driver's name, a built-in one, or the path of a spec sheet."""
+    return (not device.endswith(".toml") and recognise(device)) or load_gpu(device)
+
+
+def check_same_gpu(device: str, given: Gpu) -> None:
+    """Refuse a measurement that names another GPU. A spec sheet may stand for any that is not built in."""
+    known = recognise(device)
+    if known.name != given.name if known else device and given.name in BUILTIN_GPUS:
+        raise InputError(f"It ran on {device}, not on {given.name}. Give that GPU, or costs for it.")
+
+
+def recognise(device: str) -> Gpu | None:
     """The built-in GPU that a driver's name, such as `NVIDIA A100-SXM4-80GB`, stands for."""
     words = re.findall("[a-z0-9]+", device.lower())
     phrases = {"".join(words[start : start + length]) for start in range(len(words)) for length in (1, 2, 3)}

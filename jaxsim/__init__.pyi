@@ -11,6 +11,9 @@ from .costs import load_costs as load_costs
 from .costs import save_costs as save_costs
 from .errors import InputError as InputError
 from .errors import InputNote as InputNote
+from .fit import calibrate as calibrate
+from .fit import validate as validate
+from .fit import verdict as verdict
 from .search import Range as Range
 from .search import Study as Study
 from .search import read_study as read_study

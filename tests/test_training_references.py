@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import training_accuracy
 
-from jaxsim.fit.training import fit_scale, read_runs
+from jaxsim.fit.training import fit_scale
+from jaxsim.fit.training_table import read_runs
 from jaxsim.training import Layout, iteration, training_job
 from jaxsim.training.layout import SELECTIVE
 from jaxsim.training.scale import builtin_scale

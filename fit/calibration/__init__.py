@@ -1,4 +1,4 @@
-"""Fitting a few terms to end-to-end measurements, through the simulator. `calibrate.py` applies this core to files."""
+"""Fitting a few terms to end-to-end measurements, through the simulator. `costs.py` applies this core to files."""
 
 from jaxsim.fit.calibration.observations import Latencies, Statistics
 from jaxsim.fit.calibration.serving import Case, ServingModel, fields_of

@@ -8,18 +8,23 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxsim.fit.calibration.observations import Latencies, Outputs, Statistics
+from jaxsim.fit.calibration.observations import Latencies, Statistics
 from jaxsim.fit.calibration.solver import Noise, Rows, Slopes
+from jaxsim.fit.calibration.tangents import output_slopes, outputs
 from jaxsim.fit.calibration.terms import Changes, Term, changed, reach, usual_spread
-from jaxsim.serving import Deployment, Result, serve
+from jaxsim.serving import Deployment, Disaggregated
+from jaxsim.serving.buckets import bucket
 from jaxsim.serving.cluster import Cluster
 from jaxsim.workload import Workload
 
 _NUDGE = 1e-3  # Of a prior's spread. Cost tables are smooth, and all but linear, in each field.
+_SMALL_JOB_REQUESTS = 2**13
+
+Servers = Deployment | Disaggregated
 
 
 class Case(NamedTuple):
-    deployment: Deployment  # Cases that hold the very same object share the work of pricing it.
+    deployment: Servers  # Cases that hold the very same object share the work of pricing it.
     workload: Workload
     observations: Statistics | Latencies
     groups: tuple[str, ...] = ()
@@ -36,27 +41,28 @@ class ServingModel:
         self.cases = cases
         self._fields = list(dict.fromkeys(field for each in terms for field in each.fields))
         self._reaches = [reach(terms, self._fields, case.groups) for case in cases]
+        self._is_small = sum(bucket(len(case.workload)) for case in cases) <= _SMALL_JOB_REQUESTS
         self._ends = np.cumsum([len(case.observations.measured) for case in cases])[:-1]
 
     def by_case(self, rows: Rows) -> list[Rows]:
         return np.split(rows, self._ends)
 
-    def deployments(self, changes: Changes) -> list[Deployment]:
+    def deployments(self, changes: Changes) -> list[Servers]:
         """Each case's, after the changes."""
-        made: dict[tuple[int, bytes], Deployment] = {}
+        made: dict[tuple[int, bytes], Servers] = {}
         keys = []
         for case, reached in zip(self.cases, self._reaches, strict=True):
             by_field = reached @ changes
             keys.append(key := (id(case.deployment), by_field.tobytes()))
             if key not in made:
-                made[key] = _changed(case.deployment, dict(zip(self._fields, by_field, strict=True)))
+                made[key] = changed_deployment(case.deployment, dict(zip(self._fields, by_field, strict=True)))
         return [made[key] for key in keys]
 
     def residuals(self, changes: Changes) -> Rows:
         rows = []
         for case, _, cluster in self._priced(changes):
             seen = case.observations
-            ratios = np.log(seen.rows_of(_outputs(serve(cluster, case.workload, log_rows=0))) / seen.measured)
+            ratios = np.log(seen.rows_of(outputs(cluster, case.workload)) / seen.measured)
             # A prediction that is past a bound agrees with it.
             rows.append(np.where(seen.is_bound, np.minimum(ratios, 0), ratios))
         return np.concatenate(rows)
@@ -67,7 +73,8 @@ class ServingModel:
             if id(cluster) not in tangents:
                 tangents[id(cluster)] = _table_slopes(deployment, cluster, self._fields)
             seen = case.observations
-            predicted, by_field = map(seen.rows_of, _differentiate(cluster, tangents[id(cluster)], case.workload))
+            both = output_slopes(cluster, tangents[id(cluster)], case.workload, self._is_small)
+            predicted, by_field = map(seen.rows_of, both)
             matters = ~seen.is_bound | (predicted < seen.measured)
             rows.append((by_field * matters / predicted).T @ reached)
         return np.concatenate(rows)
@@ -76,7 +83,7 @@ class ServingModel:
         parts = (case.observations.noise(rows) for case, rows in zip(self.cases, self.by_case(residuals), strict=True))
         return Noise(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def _priced(self, changes: Changes) -> Iterator[tuple[Case, Deployment, Cluster]]:
+    def _priced(self, changes: Changes) -> Iterator[tuple[Case, Servers, Cluster]]:
         clusters: dict[int, Cluster] = {}
         for case, deployment in zip(self.cases, self.deployments(changes), strict=True):
             if id(deployment) not in clusters:
@@ -84,40 +91,18 @@ class ServingModel:
             yield case, deployment, clusters[id(deployment)]
 
 
-def _changed(deployment: Deployment, changes: dict[str, float]) -> Deployment:
-    return deployment.replace(**changed(fields_of(deployment.calibration), changes))
+def changed_deployment(deployment: Servers, changes: dict[str, float]) -> Servers:
+    return deployment.replace(**changed(fields_of(deployment.pools[0].calibration), changes))
 
 
-def _table_slopes(deployment: Deployment, cluster: Cluster, fields: list[str]) -> Cluster:
+def _table_slopes(deployment: Servers, cluster: Cluster, fields: list[str]) -> Cluster:
     """By differences, since a derivative of the pricing would be compiled anew for every model and degree."""
     nudges = np.array([_NUDGE * usual_spread(field) for field in fields])
-    nudged = [_changed(deployment, {field: nudge}).cluster() for field, nudge in zip(fields, nudges, strict=True)]
+    nudged = [
+        changed_deployment(deployment, {field: nudge}).cluster() for field, nudge in zip(fields, nudges, strict=True)
+    ]
 
     def slopes(table: np.ndarray, *others: np.ndarray) -> np.ndarray:
         return ((np.stack(others) - table).T / nudges).T
 
     return jax.tree.map(slopes, *jax.device_get(eqx.filter([cluster, *nudged], eqx.is_inexact_array)))
-
-
-def _differentiate(cluster: Cluster, tangents: Cluster, workload: Workload) -> tuple[Outputs, Outputs]:
-    log_rows = 1 << int(serve(cluster, workload, log_rows=0).log_rows).bit_length()
-    tables, rest = eqx.partition(cluster, eqx.is_inexact_array)
-
-    def run(tables: Cluster) -> Result:
-        return serve(eqx.combine(tables, rest), workload, log_rows=log_rows, may_overflow=False)
-
-    def along(tangent: Cluster) -> tuple[Result, Result]:
-        result, change = jax.jvp(run, (tables,), (tangent,))
-        return result, eqx.filter(change, eqx.is_inexact_array)
-
-    result, change = jax.vmap(along, out_axes=(None, 0))(tangents)
-    return _outputs(result), _outputs(change, result.output_tokens)
-
-
-def _outputs(result: Result, output_tokens: Any = None) -> Outputs:
-    """On the host, where runs of any length cost no compilation."""
-    gaps = np.maximum(np.asarray(result.output_tokens if output_tokens is None else output_tokens) - 1, 1)
-    summary, sent_s, first_s, finish_s = jax.device_get(
-        (result.summary, result.arrival_s, result.first_token_s, result.finish_s)
-    )
-    return Outputs(summary, first_s - sent_s, (finish_s - first_s) / gaps)

@@ -22,6 +22,9 @@ COMMANDS = {
     "network": "Compare the cost and power of rail-only and Clos networks.",
     "sweep": "Simulate a grid or samples of designs, to Parquet or CSV.",
     "fit": "Fit a cost file to kernel profiles.",
+    "validate": "Compare predictions with measured runs.",
+    "calibrate": "Fit a cost file to measured runs, end to end.",
+    "verdict": "Judge whether one cost file may replace another.",
 }
 
 

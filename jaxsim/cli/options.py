@@ -17,7 +17,7 @@ def files_among(*names: str | Path | None) -> list[Path | None]:
 
 Model = Annotated[str, typer.Option(help="A built-in name, a Hugging Face id, or a config.json or its folder.")]
 Gpu = Annotated[str | None, typer.Option(help="A built-in name such as h200, or a .toml spec sheet.")]
-Costs = Annotated[Path | None, typer.Option(help="A cost file from `jaxsim fit`.")]
+Costs = Annotated[Path | None, typer.Option(help="A cost file from `jaxsim fit` or `jaxsim calibrate`.")]
 Goodput = Annotated[
     list[str] | None, output("An SLO in milliseconds, such as ttft:500, tpot:50 or e2el:20000. Repeatable.")
 ]

@@ -28,9 +28,10 @@ def _network(text: str) -> Any:
 
 def train(
     model: options.Model,
-    gpu: Annotated[str, typer.Option(help="A built-in name such as h100, or a .toml spec sheet.")],
     gpus: Annotated[int, typer.Option(help="How many.")],
     global_batch_size: Annotated[int, _recipe("Sequences in an iteration.")],
+    gpu: options.Gpu = None,
+    costs: options.Costs = None,
     seq_length: Annotated[int | None, _recipe("Tokens. By default, the model's longest, up to 4,096.")] = None,
     preset: Annotated[str, _recipe(f"Defaults and assumptions: {', '.join(PRESETS)}.")] = "default",
     precision: Annotated[str | None, _recipe("bf16 (the default) or fp8.")] = None,
@@ -67,7 +68,7 @@ def train(
     """Time one training iteration, in a given layout or in the fastest that fits."""
     settings = dict(locals())  # The options are named as the function's settings.
     del settings["as_json"], settings["report"]
-    check_outputs([report], inputs=options.files_among(model, gpu))
+    check_outputs([report], inputs=options.files_among(model, gpu, costs))
     if overlap is not None:
         settings["overlap"] = overlap_of(overlap)
     deliver(jaxsim.report.training_report(jaxsim.train(**settings)), as_json, report)

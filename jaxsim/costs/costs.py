@@ -54,6 +54,7 @@ class Costs:
     by_degree: dict[int, KernelCosts]
     pack: "GpuPack | None" = None
     calibration: Calibration = field(default_factory=Calibration)
+    training: dict[str, float] = field(default_factory=dict)  # Factors on the built-in ratios of `TrainingScale`.
 
     def covers(self, model: ModelShape, tensor_parallel_size: int) -> bool:
         """Whether kernels were measured for `model`, which may differ from the profiled one in depth and length."""

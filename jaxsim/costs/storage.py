@@ -72,6 +72,8 @@ def _check(costs: Costs) -> None:
         raise ValueError("no GPU, or only one of a model and its kernels")
     if not all(np.ndim(term) == 0 and 0 <= term < np.inf for term in vars(costs.calibration).values()):
         raise ValueError("a term of the calibration is not a finite number of at least 0")
+    if not all(0 < factor < np.inf for factor in costs.training.values()):
+        raise ValueError("a factor for training is not a finite number above 0")
     one = np.ones(1)
     for kernels in costs.by_degree.values():
         times_s = [curve(one) for curve in (kernels.layer, kernels.embedding, kernels.head) if curve is not None]

@@ -1,3 +1,4 @@
+from .calibration import calibration_report as calibration_report
 from .document import Report as Report
 from .fit import fit_report as fit_report
 from .latency_plots import plot_elasticities as plot_elasticities
@@ -11,3 +12,5 @@ from .step import step_report as step_report
 from .sweep import sweep_report as sweep_report
 from .training import training_report as training_report
 from .training_plots import plot_traffic as plot_traffic
+from .validation import validation_report as validation_report
+from .validation import verdict_report as verdict_report

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float
 
+from jaxsim.costs import Costs, load_costs
 from jaxsim.errors import InputError
 from jaxsim.specs import Gpu, ModelShape, load_gpu, load_model
 from jaxsim.step import Hardware, hardware_of
@@ -64,10 +65,11 @@ class Job(eqx.Module):
 
 def training_job(
     model: str | Path | ModelShape,
-    gpu: str | Path | Gpu,
+    gpu: str | Path | Gpu | None,
     gpus: int,
     global_batch_size: int,
     *,
+    costs: str | Path | Costs | None = None,
     preset: str = "default",
     scale: TrainingScale | None = None,
     fabric: str = "rail-optimized",
@@ -75,13 +77,18 @@ def training_job(
 ) -> Job:
     """`settings` are the fields of `Recipe` and the options of `make_fabric`; one that is None keeps its default.
 
-    The sequence length defaults to the model's longest, up to 4,096. A checkpoint's quantisation is ignored.
+    The sequence length defaults to the model's longest, up to 4,096. A checkpoint's quantisation is ignored. With
+    `costs`, `gpu` is None: they give the GPU, any refitted pack, and what `calibrate` made of training runs.
     """
     check_count("--gpus", gpus)
     check_choice("--preset", preset, tuple(PRESETS))
     assumptions, recipe_defaults, layout = PRESETS[preset]
     model = model if isinstance(model, ModelShape) else load_model(model)
-    gpu = gpu if isinstance(gpu, Gpu) else load_gpu(gpu)
+    costs = load_costs(costs) if isinstance(costs, str | Path) else costs
+    if (gpu is None) == (costs is None):
+        raise InputError("Give either a GPU or its spec sheet (--gpu), or a cost file (--costs), which names its own.")
+    gpu = costs.gpu if costs else gpu if isinstance(gpu, Gpu) else load_gpu(str(gpu))
+    scale = scale or (TrainingScale() if assumptions.flat_efficiency else builtin_scale())
 
     given = {name: value for name, value in settings.items() if value is not None}
     own = {field.name: given.pop(field.name) for field in dataclasses.fields(Recipe) if field.name in given}
@@ -96,9 +103,9 @@ def training_job(
         gpus,
         assumptions,
         tuple(layout.items()),
-        jax.device_get(hardware_of(gpu)),  # On the host, a pack compiles nothing.
+        jax.device_get(hardware_of(gpu, costs.pack if costs else None)),  # On the host, a pack compiles nothing.
         network.idealized() if assumptions.ideal_collectives else network,
-        scale or (TrainingScale() if assumptions.flat_efficiency else builtin_scale()),
+        scale.times(costs.training) if costs else scale,
     )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ class TrainingScale(NamedTuple):
     stream: Float[ArrayLike, ""] = 1.0  # Kernels that only read and write, against the memory's bandwidth.
     unfused_attention: Float[ArrayLike, ""] = 1.0  # Against its GEMMs from the pack and its scores' traffic.
     collective: Float[ArrayLike, ""] = 1.0  # Against collectives that were timed alone.
+
+    def times(self, factors: Mapping[str, float]) -> "TrainingScale":
+        return TrainingScale(*(ratio * factors.get(name, 1.0) for name, ratio in self._asdict().items()))
 
 
 @functools.cache

@@ -104,7 +104,7 @@ allow_as_outputs(Layout, Iteration, Breakdown, Memory)
 
 def train(
     model: str | Path | ModelShape,
-    gpu: str | Path | Gpu,
+    gpu: str | Path | Gpu | None,
     gpus: int,
     global_batch_size: int,
     top: int = 5,

@@ -1,0 +1,111 @@
+"""Calibration on the first halves of real runs, and on simulated runs with planted terms, as Markdown tables.
+
+python benchmarks/calibration_accuracy.py DATA
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import jaxsim
+from jaxsim.fit.validation import Measurement, Run, read_measured
+from jaxsim.fit.validation.simulated import simulated_measurement
+
+RUNS = {
+    "rtx4090-llama-3.1-8b": "rtx4090",
+    "rtxpro6000-llama-3.1-8b": "rtxpro6000",
+    "rtxpro6000-qwen3-30b-a3b": "rtxpro6000",
+}
+# On top of the built-in costs: factors, and seconds added.
+PLANTED = {
+    "dense": 1.2,
+    "moe": 0.85,
+    "prefill_attention": 1.3,
+    "decode_attention": 1.25,
+    "head": 1.15,
+    "collective_latency": 1.5,
+    "collective_bandwidth": 1.4,
+    "step_s": 1.5e-3,
+    "sequence_s": 2e-5,
+    "front_end_s": 0.015,
+    "front_end_token_s": 4e-6,
+}
+# Prompt tokens, output tokens and requests a second: short and many, long prompts, long outputs.
+LOADS = [(256, 64, 25.0), (8192, 32, 0.7), (2048, 512, 2.0)]
+SERVERS = [("Qwen3-30B-A3B", 1), ("Qwen3-30B-A3B", 4), ("Qwen3-32B", 2), ("Qwen3-32B", 8)]
+
+
+def second_half_percent(folder: Path, gpu: str, finished_only: bool = False, **settings) -> tuple[float, float]:
+    """Mean absolute error of the 15 statistics of the requests that finish after half time, before and after.
+
+    The calibration is given only the times up to then or, if `finished_only`, the requests that had finished.
+    """
+    (run,) = read_measured(folder).runs
+    requests = run.measured.requests
+    is_late = requests.finish_s > requests.half_time_s
+    early = (requests.only(~is_late) if finished_only else requests).until(requests.half_time_s)
+    costs = jaxsim.calibrate(run._replace(measured=Measurement.of(early)), gpu, **settings).costs
+    late = run._replace(measured=Measurement.of(requests.only(is_late)))
+    before, after = jaxsim.validate(late, gpu, **settings), jaxsim.validate(late, costs=costs, **settings)
+    return before.scored.error_percent.abs().mean(), after.scored.error_percent.abs().mean()
+
+
+def planted_runs(gpu: str, servers: list[tuple[str, int]], seed: int, summaries: bool = False) -> list[Run]:
+    runs = []
+    for model, degree in servers:
+        settings = {"model": model, "tensor_parallel_size": degree}
+        server = jaxsim.deploy(gpu=gpu, **settings)
+        now = server.numbers
+        server = server.replace(**{n: now[n] + x if n.endswith("_s") else now[n] * x for n, x in PLANTED.items()})
+        for prompt, output, rate in LOADS:
+            workload = jaxsim.generate(300, prompt, output, rate, range_ratio=0.8, prefix_len=32, seed=seed)
+            measured = simulated_measurement(server, workload, 1000 * seed + len(runs))
+            measured = Measurement(measured.statistics) if summaries else measured
+            runs.append(Run(f"{model}-tp{degree}-{prompt}", settings, workload, (prompt,), measured))
+    return runs
+
+
+def recovered(gpu: str, runs: list[Run]) -> pd.DataFrame:
+    terms = jaxsim.calibrate(runs, gpu).terms.loc[list(PLANTED)].assign(planted=pd.Series(PLANTED))
+    return terms.assign(
+        error_percent=100 * (terms.value / terms.planted - 1), covered=terms.planted.between(terms.low, terms.high)
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder that holds serving_runs/")
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+    print("| Costs | Given | " + " | ".join(RUNS) + " | Mean |\n" + "| --- " * (len(RUNS) + 3) + "|")
+    for costs, use_profile in (("Profile", True), ("Pack", False)):
+        errors = {
+            given: [
+                second_half_percent(arguments.data / "serving_runs" / name, gpu, finished, use_profile=use_profile)
+                for name, gpu in RUNS.items()
+            ]
+            for given, finished in (("The first half", False), ("Its finished requests", True))
+        }
+        rows = {"Nothing": np.array(errors["The first half"])[:, 0]} | {k: np.array(v)[:, 1] for k, v in errors.items()}
+        for given, row in rows.items():
+            print(f"| {costs} | {given} | " + " | ".join(f"{each:.2f}%" for each in (*row, row.mean())) + " |")
+
+    print("\n| Given | Terms determined | Their worst error | Intervals that hold the truth |\n" + "| --- " * 4 + "|")
+    for given, servers, summaries in (
+        ("12 runs, by request", SERVERS, False),
+        ("12 runs, summaries", SERVERS, True),
+        ("3 runs of one server, by request", SERVERS[:1], False),
+    ):
+        terms = pd.concat(
+            recovered("h200", planted_runs("h200", servers, seed, summaries)) for seed in range(arguments.seeds)
+        )
+        terms = terms[terms.status != "unused"]
+        errors = terms.error_percent[terms.status == "determined"].abs()
+        worst = f"{errors.max():.1f}%, {errors.idxmax()}" if len(errors) else ""
+        print(f"| {given} | {len(errors)} of {len(terms)} | {worst} | {terms.covered.sum()} of {len(terms)} |")
+
+
+if __name__ == "__main__":
+    main()

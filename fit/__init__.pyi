@@ -1,0 +1,14 @@
+# ruff: noqa: TID251
+
+from .calibration.costs import Calibrated as Calibrated
+from .calibration.costs import calibrate as calibrate
+from .gate import Gate as Gate
+from .gate import profile_gate as profile_gate
+from .measurements import Profile as Profile
+from .profile import fit_costs as fit_costs
+from .profile import fit_profile as fit_profile
+from .sources import read_profile as read_profile
+from .validation import Validation as Validation
+from .validation import Verdict as Verdict
+from .validation import validate as validate
+from .validation import verdict as verdict

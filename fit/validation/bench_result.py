@@ -1,0 +1,117 @@
+"""A result of `vllm bench serve`, with or without its lists by request."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxsim.errors import InputError
+from jaxsim.fit.validation.run import LATENCY_KEY, Measurement, Requests, Run, statistics_ms
+from jaxsim.fit.validation.settings import refusal_of, settings_in, text_in
+from jaxsim.workload import Workload, generate
+from jaxsim.workload.bench import BenchResult, bench_workload, has_arrivals
+
+_TOTALS = ("duration", "request_throughput", "output_throughput", "total_token_throughput")
+
+
+def is_bench_result(record: dict[str, Any]) -> bool:
+    return any(key in record for key in ("completed", "total_input_tokens", "input_lens", "model_id"))
+
+
+def bench_run(result: BenchResult, name: str, source: str, range_ratio: float = 0.0) -> Run:
+    """`range_ratio` spreads the lengths of a result that gives only their totals."""
+    names = {"model": text_in(result, "model_id", source), "gpu": text_in(result, "gpu", source)}
+    settings = settings_in(result, source) | {key: value for key, value in names.items() if value}
+    rate, burstiness, places = (
+        _number(result, key, source, default)
+        for key, default in (("request_rate", None), ("burstiness", 1.0), ("max_concurrency", 0.0))
+    )
+    notes, refusal, requests = [], refusal_of(result), None
+    if "input_lens" in result:
+        workload = bench_workload(result, source)
+        requests = _requests(result, np.asarray(workload.output_tokens), source)
+        failed = np.count_nonzero(np.asarray(workload.output_tokens) == 0)
+    else:
+        workload = _drawn_workload(result, source, rate, burstiness, places, range_ratio)
+        failed = int(_number(result, "num_prompts", source, len(workload))) - len(workload)
+        spread = f"within {range_ratio:.0%} of" if range_ratio else "equal to"
+        notes.append(
+            f"Only totals were saved, so lengths are taken as {spread} their means. If they varied otherwise, "
+            "give --range-ratio, or measure with --save-detailed."
+        )
+    if failed > 0:
+        notes.append(f"{failed:,} requests failed in the measurement. They are left out, and add no load.")
+    knows_arrivals = has_arrivals(result) or rate == math.inf
+    if not knows_arrivals:
+        notes.append("Send times were not saved, so they are drawn at the run's rate. Tails depend on the draw.")
+        if result.get("ramp_up_strategy"):
+            refusal = "A rate that ramps up is modelled only from its start_times. Measure with --save-detailed."
+
+    statistics = {} if requests is None else statistics_ms(requests.samples_s())
+    for key in result:
+        if key in _TOTALS or LATENCY_KEY.fullmatch(key):
+            if not 0 <= (value := _number(result, key, source, 0.0)) < math.inf:
+                raise InputError(f"{source}: {key} is {value}; give a finite number of at least 0.")
+            if value > 0:  # vLLM writes 0 for a statistic of no samples.
+                statistics[key] = value
+    if not statistics:
+        raise InputError(f"{source} has no measured latency or throughput, such as mean_ttft_ms. Leave it out.")
+    is_paired = requests is not None and knows_arrivals and result.get("start_times") is not None
+    measured, load = Measurement(statistics, requests, is_paired), (len(workload) + failed, rate, burstiness, places)
+    return Run(name, settings, workload, load, measured, text_in(result, "cell", source), tuple(notes), refusal)
+
+
+def _number(result: BenchResult, key: str, source: str, default: float | None = None) -> float:
+    value = default if result.get(key) is None else result[key]
+    try:
+        number = float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if math.isnan(number) or (math.isinf(number) and key not in ("request_rate", "burstiness")):
+        raise InputError(f"{source}: {key} is {'missing' if value is None else f'{value!r:.40}'}; give a number.")
+    return number
+
+
+def _drawn_workload(
+    result: BenchResult, source: str, rate: float, burstiness: float, places: float, range_ratio: float
+) -> Workload:
+    keys = ("completed", "total_input_tokens", "total_output_tokens")
+    count, inputs, outputs = (int(_number(result, key, source)) for key in keys)
+    if not 0 < count <= min(inputs, outputs):
+        raise InputError(f"{source}: completed must be at least 1, and the totals of tokens at least that.")
+    try:
+        means = round(inputs / count), round(outputs / count)
+        workload = generate(count, *means, rate, burstiness, range_ratio, max_concurrency=int(places) or None)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+    prompt_tokens, output_tokens = _scaled(workload.prompt_tokens, inputs), _scaled(workload.output_tokens, outputs)
+    return dataclasses.replace(workload, prompt_tokens=prompt_tokens, output_tokens=output_tokens)
+
+
+def _scaled(lengths: Any, total: int) -> Int[np.ndarray, " n"]:
+    """Whole lengths of at least 1, in proportion, that sum to `total`."""
+    beyond_one = np.cumsum(lengths - 1 + 1e-9)
+    ends = np.rint(beyond_one / beyond_one[-1] * (total - len(lengths)))
+    return (1 + np.diff(ends, prepend=0)).astype(lengths.dtype)
+
+
+def _requests(result: BenchResult, output_tokens: Int[np.ndarray, " n"], source: str) -> Requests | None:
+    if "ttfts" not in result or "itls" not in result:
+        return None
+    try:
+        starts_s = result.get("start_times") or np.zeros(len(output_tokens))
+        columns_s = np.array([starts_s, result["ttfts"], [math.fsum(gaps_s) for gaps_s in result["itls"]]], float)
+        sent_s, ttft_s, decoding_s = np.where(output_tokens > 0, columns_s.reshape(3, len(output_tokens)), np.nan)
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(
+            f"{source}: start_times and ttfts must have a number for each request, and itls a list of numbers."
+        ) from None
+    if not (output_tokens > 0).any():
+        raise InputError(f"{source}: every request failed, so nothing was measured. Leave it out.")
+    finish_s = sent_s + ttft_s + decoding_s
+    if (bad := (output_tokens > 0) & ~((ttft_s > 0) & (decoding_s >= 0) & np.isfinite(finish_s))).any():
+        raise InputError(f"{source}: request {bad.argmax()} has output, so its ttfts and itls must be positive times.")
+    unknown_s = np.full(len(sent_s), np.nan)
+    return Requests(sent_s, sent_s + ttft_s, finish_s, unknown_s, output_tokens, float(np.nanmax(finish_s)))
