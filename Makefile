@@ -1,15 +1,22 @@
 PYTHON ?= python3
+CUDA ?= cuda12
 BIN := .venv/bin
 DEMO := simulate --model Meta-Llama-3.1-8B --gpu rtxpro6000 --input-len 1024 --output-len 256 \
 	--num-prompts 2000 --request-rate 6 --sensitivity
 
-.PHONY: demo test lint install-check check-python
+.PHONY: demo test gpu lint install-check check-python
 
 demo: .venv/.installed
 	$(BIN)/jaxsim $(DEMO)
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2
+
+# On a machine with NVIDIA GPUs. The benchmark fails if JAX sees none, where the tests would skip.
+gpu: .venv/.installed-dev
+	$(BIN)/pip install --quiet "jax[$(CUDA)]==$$($(BIN)/python -c 'import jax; print(jax.__version__)')"
+	$(BIN)/pytest tests/test_sweep_processes.py -k gpu
+	$(BIN)/python benchmarks/sweep_gpu.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

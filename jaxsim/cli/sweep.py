@@ -35,18 +35,23 @@ def sweep(
 ) -> None:
     """Simulate every design of a study's grid, or random samples of it, for serving or for training."""
     from jaxsim.search.designs import Designs
-    from jaxsim.search.hosts import join_hosts
+    from jaxsim.search.hosts import join_hosts, together
 
     if top < 0:
         raise InputError(f"--top is {top}; give 0 or more.")
     if (coordinator_address, num_processes, process_id) != (None, None, None):
         status.update("Waiting for the other processes")
         join_hosts(coordinator_address, num_processes, process_id)
-    described = jaxsim.read_study(study)
-    if not process_id:
-        check_outputs([output, report], inputs=[study, *described.files().values()])
-    if as_json and output is None and Designs(described.variables, samples).count > _MOST_JSON_ROWS:
-        raise InputError(f"--json prints up to {_MOST_JSON_ROWS:,} rows. For more, give a file with --output.")
+
+    def checked_study() -> "jaxsim.Study":
+        described = jaxsim.read_study(study)
+        if not process_id:
+            check_outputs([output, report], inputs=[study, *described.files().values()])
+        if as_json and output is None and Designs(described.variables, samples).count > _MOST_JSON_ROWS:
+            raise InputError(f"--json prints up to {_MOST_JSON_ROWS:,} rows. For more, give a file with --output.")
+        return described
+
+    described = together(checked_study)
     table = jaxsim.sweep(
         described, output, samples=samples, sample_seed=sample_seed, restart=restart, progress=status.update
     )

@@ -33,8 +33,8 @@ def sweep_report(
         "feasible": int(table["feasible"].sum()),
         "resumed": table.attrs.get("resumed", 0),
         "output": output and str(output),
-        "top": _records(best),
-        **({"rows": _records(table)} if with_rows else {}),
+        "top": _records(best, study),
+        **({"rows": _records(table, study)} if with_rows else {}),
     }
     counts = {name.title(): f"{summary[name]:,}" for name in ("designs", "valid", "feasible")}
     blocks: list[Block] = [Headline(counts)]
@@ -54,13 +54,15 @@ def sweep_report(
     return Report(title.format(kind=study.kind, **counts), blocks, summary)
 
 
-def _records(table: pd.DataFrame) -> list[dict[Any, Any]]:
-    """JSON has no NaN, and no infinity, which a request rate may be."""
+def _records(table: pd.DataFrame, study: Study) -> list[dict[Any, Any]]:
+    """JSON has no NaN and no infinity. A metric becomes null, and a setting such as the request rate "inf"."""
 
-    def plain(value: Any) -> Any:
-        return None if pd.isna(value) else str(value) if value in (math.inf, -math.inf) else value
+    def plain(name: Any, value: Any) -> Any:
+        if pd.isna(value) or value in (math.inf, -math.inf):
+            return str(value) if name in study.variables else None
+        return value
 
-    return [{name: plain(value) for name, value in row.items()} for row in table.to_dict("records")]
+    return [{name: plain(name, value) for name, value in row.items()} for row in table.to_dict("records")]
 
 
 def _heading(name: str) -> str:

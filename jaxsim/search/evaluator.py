@@ -25,7 +25,7 @@ class Evaluator:
     def __init__(self, study: Study, expected: int = 64) -> None:
         self.study = study
         # A misspelt name is a mistake in the study, and not an invalid design.
-        for name, load in ("model", load_model), ("gpu", gpu_of), ("prefill_gpu", gpu_of):
+        for name, load in ("model", load_model), ("gpu", gpu_of), ("prefill_gpu", gpu_of), ("decode_gpu", gpu_of):
             for value in study.values(name):
                 if isinstance(value, str):
                     load(study.resolved(name, value))

@@ -1,11 +1,15 @@
 """Steps that the processes of a `jax.distributed` job take together. One process alone just takes them."""
 
+import os
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import numpy as np
 
 from jaxsim.errors import InputError
+
+Own = TypeVar("Own")
 
 
 def join_hosts(coordinator_address: str | None, num_processes: int | None, process_id: int | None) -> None:
@@ -24,6 +28,14 @@ def join_hosts(coordinator_address: str | None, num_processes: int | None, proce
         cluster_detection_method="deactivate",
         coordinator_bind_address=coordinator_address,
     )
+    # On CPUs the first exchange prints that it has connected, and standard output is for results.
+    standard_output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        from_each_host(bytes)
+    finally:
+        os.dup2(standard_output, 1)
+        os.close(standard_output)
 
 
 def from_each_host(make: Callable[[], bytes]) -> list[bytes]:
@@ -48,3 +60,15 @@ def from_each_host(make: Callable[[], bytes]) -> list[bytes]:
 def from_first_host(make: Callable[[], bytes | None]) -> bytes:
     """Only process 0 calls `make`."""
     return from_each_host(lambda: (jax.process_index() == 0 and make()) or b"")[0]
+
+
+def together(make: Callable[[], Own]) -> Own:
+    """What `make` returns in this process, once it has returned in all."""
+    made: list[Own] = []
+
+    def keep() -> bytes:
+        made.append(make())
+        return b""
+
+    from_each_host(keep)
+    return made[0]

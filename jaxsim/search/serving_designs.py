@@ -14,60 +14,61 @@ from jaxsim.kernel.launch import batches_in_lockstep
 from jaxsim.search.batches import in_batches, lanes_for
 from jaxsim.search.devices import cores
 from jaxsim.search.outcomes import Columns, Outcomes
-from jaxsim.search.settings import (
-    ENGINE,
-    LOAD,
-    PREFILL,
-    SETTINGS,
-    SPEC,
-    Settings,
-    check_spec,
-    chosen,
-    gpu_of,
-    spec_fields,
-)
+from jaxsim.search.settings import LOAD, SETTINGS, SPEC, Settings, check_spec, flag, gpu_of, spec_fields
 from jaxsim.search.study import Study
-from jaxsim.serving import Failure, deploy, serve
-from jaxsim.serving.cluster import Cluster, Pool
+from jaxsim.serving import Deployment, Failure, serve
+from jaxsim.serving.cluster import Cluster
+from jaxsim.serving.flags import pool_of, pooled
 from jaxsim.serving.load import slo_of, trace_of, workload_of
-from jaxsim.serving.statistics import Slo, ratio
+from jaxsim.serving.settings import replaced
+from jaxsim.serving.statistics import Slo, Summary, ratio
+from jaxsim.serving.upkeep import Upkeep, upkeep_summary
 from jaxsim.workload import Workload
 
 _OF_TRACE = ("trace_block_size", "trace_columns", "trace_time_unit", "request_rate")
+_LATENCIES = ("ttft", "tpot", "itl", "e2el")
 _PACE = ("rate_scale", "max_concurrency")
 _DEPLOYED = SETTINGS["serving"].keys() - {*LOAD, "goodput"}
 _Key = tuple[tuple[str, Any], ...]
 
 
-def deployment_of(settings: Settings) -> Any:
-    """From `Study.settings`."""
-    if any(name.startswith(PREFILL) for name in settings):
-        raise InputError("A prefill pool is not modelled.")
-    engine, spec = chosen(settings, ENGINE), chosen(settings, SPEC)
+def with_ratios(summary: Summary) -> Summary:
+    """With the metrics that only a study has. Goodput per dollar is in requests, the others in requests a second."""
+    ratios = {"tokens_per_s_per_user": ratio(1e3, summary["mean_tpot_ms"])}
+    if "request_goodput" in summary:
+        spent = {"gpu": summary["gpus"], "usd": summary["usd_per_hour"] / 3600, "watt": summary["power_w"]}
+        ratios |= {f"goodput_per_{name}": ratio(summary["request_goodput"], each) for name, each in spent.items()}
+    return summary | ratios
+
+
+def _metrics(cluster: Cluster, upkeep: Upkeep, workload: Workload, slo: Slo | None) -> Summary:
+    result = serve(cluster, workload, slo)
+    summary = with_ratios(result.summary | upkeep_summary(upkeep, result.summary["output_throughput"]))
+    return summary | {"failures": jnp.bincount(result.failure, length=len(Failure))}
+
+
+def _pool_of(settings: Settings) -> Deployment:
+    """With its GPU's figures changed in such a way that nothing is traced again."""
+    spec = {name: settings.pop(name) for name in SPEC if name in settings}
     if not spec:
-        return deploy(**engine)
-    if "gpu" not in engine:
-        raise InputError(f"Changing a GPU's {', '.join(spec)} needs a gpu. A cost file holds for its own.")
-    gpu = gpu_of(engine["gpu"])
+        return pool_of(settings)
+    if "gpu" not in settings:
+        raise InputError(f"Changing {', '.join(map(flag, spec))} needs a gpu. A cost file holds only for its own.")
+    gpu = gpu_of(settings["gpu"])
     for name, value in spec.items():
         check_spec(gpu, name, value)
     fields = spec_fields(gpu, spec)
-    speeds = {
-        field.removesuffix("_per_s").removesuffix("_bytes"): fields.pop(field)
-        for field in list(fields)
-        if field.endswith("_per_s")
-    }
-    engine["gpu"] = dataclasses.replace(gpu, **fields)
-    if not speeds:
-        return deploy(**engine)
-    # A profile cannot follow a speed.
-    return deploy(**engine | {"use_profile": False}).replace(**{name: rate for name, rate in speeds.items() if rate})
+    settings["gpu"] = dataclasses.replace(gpu, memory_bytes=fields.pop("memory_bytes", gpu.memory_bytes))
+    speeds = {field.removesuffix("_per_s").removesuffix("_bytes"): rate for field, rate in fields.items() if rate}
+    if speeds:
+        settings["use_profile"] = False  # A profile cannot follow a speed.
+    # Once the KV cache is sized, memory matters no more.
+    return replaced(pool_of(settings).replace(**speeds), {("hardware", "gpu"): gpu})
 
 
-def _metrics(cluster: Cluster, workload: Workload, slo: Slo | None) -> dict[str, jax.Array]:
-    result = serve(cluster, workload, slo)
-    summary = result.summary | {"tokens_per_s_per_user": ratio(1e3, result.summary["mean_tpot_ms"])}
-    return summary | {"failures": jnp.bincount(result.failure, length=len(Failure))}
+def _place(metric: str) -> int:
+    """Counts and rates come first in a table, and then the latencies, each with its statistics together."""
+    return next((place for place, name in enumerate(_LATENCIES, 1) if metric.endswith(f"_{name}_ms")), 0)
 
 
 class ServingDesigns:
@@ -77,7 +78,7 @@ class ServingDesigns:
         self.study, self.lanes = study, lanes_for(expected)
         self.least = max(cores(), jax.local_device_count() * (self.lanes if batches_in_lockstep() else 1))
         self.most = max(512 * cores(), 4 * self.least)
-        self._deployment = functools.lru_cache(4096)(lambda key: deployment_of(study.settings(dict(key), _DEPLOYED)))
+        self._deployment = functools.lru_cache(4096)(self._new_deployment)
         self._cluster = functools.lru_cache(1024)(self._new_cluster)
         self._trace = functools.cache(trace_of)
         self._requests = functools.lru_cache(8)(self._new_requests)
@@ -101,7 +102,7 @@ class ServingDesigns:
                     f"{failures[cause]:,} as {cause.reason}" for cause in Failure if cause and failures[cause]
                 ]:
                     outcomes.refuse([row], f"Requests failed: {', '.join(causes)}.")
-            outcomes.record(index, metrics)
+            outcomes.record(index, {name: metrics[name] for name in sorted(metrics, key=_place)})
         return outcomes
 
     def build(self, design: Mapping[str, Any]) -> tuple[Any, Workload, Slo | None]:
@@ -112,7 +113,7 @@ class ServingDesigns:
         for row in range(len(outcomes.reasons)):
             design = {name: values[row] for name, values in columns.items()}
             try:
-                yield row, (self._cluster(_key(design, self._engine)), *self._load_of(design))
+                yield row, (*self._cluster(_key(design, self._engine)), *self._load_of(design))
             except InputError as error:
                 outcomes.refuse([row], str(error))
 
@@ -121,9 +122,12 @@ class ServingDesigns:
         slo = slo_of(settings.pop("goodput", None))
         return workload_of(self._requests(_key(design, self._load)), **settings), slo
 
-    def _new_cluster(self, key: _Key) -> Cluster:
+    def _new_deployment(self, key: _Key) -> Any:
+        return pooled(self.study.settings(dict(key), _DEPLOYED), _pool_of, also_of_the_gpu=SPEC)
+
+    def _new_cluster(self, key: _Key) -> tuple[Cluster, Upkeep]:
         deployment = self._deployment(key)
-        return jax.device_get(Cluster((Pool(deployment.step_cost(), deployment.scheduler),)))
+        return jax.device_get((deployment.cluster(), deployment.upkeep()))
 
     def _new_requests(self, key: _Key) -> Workload:
         load = self.study.settings(dict(key), LOAD.keys() - _PACE)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxsim.errors import InputError
 from jaxsim.serving import deploy
+from jaxsim.serving.disaggregation import PREFIXES
 from jaxsim.serving.load import workload_of
 from jaxsim.specs import Gpu, load_gpu, parse_bandwidth, parse_duration, parse_size
 from jaxsim.topology import Prices, make_fabric
@@ -21,7 +22,6 @@ from jaxsim.workload import generate
 Kind = Literal["serving", "training"]
 Settings = dict[str, Any]
 
-PREFILL = "prefill_"
 _UNITS: dict[str, tuple[Callable[[str], float], str]] = {
     "bandwidth": (parse_bandwidth, "450GB/s"),
     "latency": (parse_duration, "2us"),
@@ -57,35 +57,43 @@ _SPEC_FIELDS = {
     "memory": ("memory_bytes", 1),
     "memory_bandwidth": ("memory_bandwidth_bytes_per_s", 1),
     **{f"{arithmetic}_tflops": (f"{arithmetic}_flops_per_s", 1e12) for arithmetic in ("bf16", "fp8", "fp4")},
-    "watts": ("power_w", 1),
 }
 SPEC = dict.fromkeys(_SPEC_FIELDS, Setting(float))
-ENGINE = _settings_of(deploy)
+_NETWORK_PRICES = {field.name: Setting(float) for field in dataclasses.fields(Prices)}
+POOL = _settings_of(deploy) | _NETWORK_PRICES | SPEC
 LOAD = _settings_of(generate) | _settings_of(workload_of)
-NETWORK = _settings_of(make_fabric, "gpu", "gpus", "kind", "pack", "pipelined")
+NETWORK = _settings_of(make_fabric, "gpu", "gpus", "kind", "pack", "pipelined", "whole_domains")
 JOB = _settings_of(training_job) | _settings_of(Recipe) | NETWORK
-PRICES = {field.name: Setting(float) for field in dataclasses.fields(Prices)} | {"gpu_usd": Setting(float)}
+GPU_PRICES = dict.fromkeys(("gpu_usd", "gpu_power_w"), Setting(float))
+PRICES = _NETWORK_PRICES | GPU_PRICES
 # The field of `Layout` that each flag sets.
 LAYOUT_FIELDS = {OPTIONS.get(field, field).lstrip("-").replace("-", "_"): field for field in Layout._fields}
 _LAYOUT = dict.fromkeys(LAYOUT_FIELDS, Setting(int)) | {"recompute": Setting(str), "sequence_parallel": Setting(bool)}
 
-_POOL = {PREFILL + name: setting for name, setting in (ENGINE | SPEC).items() if name != "model"}
+_POOLS = {prefix + name: setting for prefix in PREFIXES for name, setting in POOL.items() if name != "model"}
 SETTINGS: dict[Kind, dict[str, Setting]] = {
-    "serving": ENGINE | SPEC | LOAD | {"goodput": Setting(str)} | _POOL,
+    "serving": POOL | LOAD | {"goodput": Setting(str)} | _POOLS,
     "training": JOB | _LAYOUT | SPEC | PRICES,
 }
 _ALIASES = {
     "profile": "use_profile",
+    "q": "quantization",
+    "watts": "gpu_power_w",
     **{field: name for name, field in LAYOUT_FIELDS.items()},
     **{f"random_{name}": name for name in LOAD},
 }
 
 
-def canonical(key: str) -> str:
+def canonical(key: str, kind: Kind) -> str:
     """A flag's name in any spelling, as the functions have it."""
     name = key.strip().lower().lstrip("-").replace("-", "_")
-    pool = PREFILL * name.startswith(PREFILL)
-    return pool + _ALIASES.get(name.removeprefix(pool), name.removeprefix(pool))
+    pool, aliases = prefix_of(name), _ALIASES | ({"ep": "enable_expert_parallel"} if kind == "serving" else {})
+    return pool + aliases.get(name.removeprefix(pool), name.removeprefix(pool))
+
+
+def prefix_of(name: str) -> str:
+    """Of the pool that it sets, or nothing."""
+    return next((prefix for prefix in PREFIXES if name.startswith(prefix)), "")
 
 
 def flag(name: str) -> str:
@@ -133,7 +141,7 @@ def spec_fields(gpu: Gpu, settings: Settings) -> Settings:
 def check_spec(gpu: Gpu, name: str, value: float) -> None:
     if not 0 < value < math.inf:
         raise InputError(f"{flag(name)} is {value}; give a finite number above 0.")
-    if name != "watts" and not getattr(gpu, _SPEC_FIELDS[name][0]):
+    if not getattr(gpu, _SPEC_FIELDS[name][0]):
         raise InputError(f"{gpu.name} has no {flag(name)} to change. Describe such a GPU with a spec sheet.")
 
 

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsim.errors import InputError
-from jaxsim.search.settings import PREFILL, SETTINGS, Kind, Setting, Settings, canonical, checked_value, flag
+from jaxsim.search.settings import POOL, SETTINGS, Kind, Setting, Settings, canonical, checked_value, flag, prefix_of
 from jaxsim.search.variables import Choices, Range, Variable
+from jaxsim.serving.disaggregation import PREFIXES
 from jaxsim.serving.load import slo_of
 
 MAX_POINTS = 1_000_000  # Of one range.
 _RANGE_KEYS = ("min", "max", "log", "points", "step")
 _REQUIRED: dict[Kind, tuple[str, ...]] = {"serving": ("model",), "training": ("model", "gpu", "gpus")}
-_OWN_KEYS = ("maximize", "minimize", "constraints", "prefill", "variables")
+_OWN_KEYS = ("maximize", "minimize", "constraints", "prefill", "decode", "variables")
 
 
 class Objective(NamedTuple):
@@ -36,8 +37,8 @@ class Study:
     """Settings under the names of the flags of `jaxsim simulate` or, with a `global_batch_size`, of `jaxsim train`.
 
     A value is fixed, a list holds choices, and a `Range` or a dict with `min` and `max` is a range. A dict keyed by
-    GPU gives each its own value. `prefill` is a dict of the prefill pool's settings. `maximize` and `minimize` name
-    up to two metrics, and `constraints` maps metrics to dicts with `min` or `max`. Paths are relative to `folder`.
+    GPU gives each its own value. `prefill` and `decode` are dicts of one pool's settings. `maximize` and `minimize`
+    name up to two metrics, and `constraints` maps metrics to dicts with `min` or `max`. Paths start from `folder`.
     """
 
     kind: Kind
@@ -58,13 +59,14 @@ class Study:
         **settings: Any,
     ) -> None:
         self.folder, self.source = Path(folder).absolute(), source
-        named = _flattened(settings)
-        self.kind = "training" if "global_batch_size" in named else "serving"
+        self.kind = "training" if "global_batch_size" in _flattened(settings, "training") else "serving"
+        named = _flattened(settings, self.kind)
         self.fixed, self.by_gpu, self.variables = {}, {}, {}
         for name, value in named.items():
             self._add(name, self._setting(name), value)
         if missing := [name for name in _REQUIRED[self.kind] if name not in named]:
             raise InputError(f"A {self.kind} study needs {' and '.join(missing)}.")
+        self._share_tables_by_gpu()
         for name, values in self.by_gpu.items():
             gpus = self.values(self._gpu_key(name))
             if not gpus or not all(isinstance(gpu, str) and gpu in values for gpu in gpus):
@@ -112,7 +114,15 @@ class Study:
         return f"Study({', '.join(f'{name}={value!r}' for name, value in parts.items())})"
 
     def _gpu_key(self, name: str) -> str:
-        return PREFILL + "gpu" if name.startswith(PREFILL) and self.values(PREFILL + "gpu") else "gpu"
+        return prefix_of(name) + "gpu" if self.values(prefix_of(name) + "gpu") else "gpu"
+
+    def _share_tables_by_gpu(self) -> None:
+        """A pool with a GPU of its own looks that one up."""
+        prefixes = [prefix for prefix in PREFIXES if self.values(prefix + "gpu")]
+        for name in sorted(self.by_gpu.keys() & POOL.keys()):
+            self.by_gpu |= {prefix + name: self.by_gpu[name] for prefix in prefixes if not self.values(prefix + name)}
+            if len(prefixes) == len(PREFIXES):
+                del self.by_gpu[name]
 
     def _setting(self, name: str) -> Setting:
         known = SETTINGS[self.kind]
@@ -120,11 +130,11 @@ class Study:
             return known[name]
         if any(name in other for other in SETTINGS.values()):
             remedy = "Only a study with a global-batch-size is of training."
-        elif name.startswith("no_") and canonical(name[3:]) in known:
+        elif name.startswith("no_") and canonical(name[3:], self.kind) in known:
             remedy = f"Write {flag(name[3:])} = false."
         else:
             nearest = difflib.get_close_matches(name, [*known, *_OWN_KEYS], n=1)
-            names = ", ".join(flag(each) for each in known if not each.startswith(PREFILL))
+            names = ", ".join(flag(each) for each in known if not prefix_of(each))
             remedy = f"Did you mean {flag(nearest[0])}?" if nearest else f"Its settings are {names}."
         raise InputError(f"{flag(name)} is not a setting of a {self.kind} study. {remedy}")
 
@@ -154,13 +164,13 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple | range | np.ndarray)
 
 
-def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Settings:
+def _flattened(settings: Mapping[str, Any], kind: Kind, prefix: str = "") -> Settings:
     """Under canonical names, without the tables that only group them."""
     named: Settings = {}
     for key, value in settings.items():
-        name = canonical(prefix + key)
-        if name in ("prefill", "variables") and isinstance(value, Mapping):
-            inner = _flattened(value, PREFILL * (name == "prefill"))
+        name = canonical(prefix + key, kind)
+        if name in ("prefill", "decode", "variables") and isinstance(value, Mapping):
+            inner = _flattened(value, kind, "" if name == "variables" else f"{name}_")
         else:
             inner = {} if value is None else {name: value}
         if twice := named.keys() & inner.keys():

@@ -69,9 +69,12 @@ def _write_csv(table: pa.Table, stream: IO[bytes]) -> None:
 
 
 def _read_csv(stream: IO[bytes], path: str | Path) -> pd.DataFrame:
-    table = pd.read_csv(stream, keep_default_na=False, na_values="", float_precision="round_trip", low_memory=False)
+    from pyarrow import csv
+
+    options = csv.ConvertOptions(null_values=[""], strings_can_be_null=True)
+    table = csv.read_csv(pa.BufferReader(stream.read()), convert_options=options).to_pandas()
     is_ours = {_VERSION_COLUMN, "reason"} <= set(table) and len(table)
-    document = {"format": FORMAT, "version": table.pop(_VERSION_COLUMN).max()} if is_ours else None
+    document = {"format": FORMAT, "version": table.pop(_VERSION_COLUMN).tolist()[0]} if is_ours else None
     check_format(document, path, _WHAT, FORMAT, VERSION)
     table["reason"] = table["reason"].astype(object).where(table["reason"].notna(), "")
     for name in table:

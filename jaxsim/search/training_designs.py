@@ -15,6 +15,7 @@ from jaxsim.search.devices import cores, over_rows, threads
 from jaxsim.search.layout_choice import Candidates, Network, fabric_of, fastest_layouts, plans_of, tables_of
 from jaxsim.search.outcomes import Columns, Index, Outcomes, groups, numbered
 from jaxsim.search.settings import (
+    GPU_PRICES,
     JOB,
     LAYOUT_FIELDS,
     NETWORK,
@@ -27,6 +28,7 @@ from jaxsim.search.settings import (
     spec_fields,
 )
 from jaxsim.search.study import Study
+from jaxsim.serving.upkeep import rated_power_w
 from jaxsim.specs.units import GIB
 from jaxsim.topology import FABRICS, Fabric, Prices, bill_of_materials, make_prices
 from jaxsim.topology.bill import check_price
@@ -52,7 +54,8 @@ def job_of(settings: Settings) -> Job:
     gpu, spec = gpu_of(given["gpu"]), chosen(settings, SPEC)
     for name, value in spec.items():
         check_spec(gpu, name, value)
-    return training_job(**given | {"gpu": dataclasses.replace(gpu, **spec_fields(gpu, spec))})
+    power_w = settings.get("gpu_power_w", gpu.power_w)
+    return training_job(**given | {"gpu": dataclasses.replace(gpu, power_w=power_w, **spec_fields(gpu, spec))})
 
 
 def layout_settings(settings: Settings) -> Settings:
@@ -61,7 +64,7 @@ def layout_settings(settings: Settings) -> Settings:
 
 
 def prices_of(settings: Settings) -> Prices:
-    return make_prices(**chosen(settings, PRICES.keys() - {"gpu_usd"}))
+    return make_prices(**chosen(settings, PRICES.keys() - GPU_PRICES.keys()))
 
 
 def cluster_metrics(fabric: Fabric, prices: Prices, gpu_w: ArrayLike, gpu_usd: ArrayLike | None) -> dict[str, Any]:
@@ -83,7 +86,7 @@ def cluster_metrics(fabric: Fabric, prices: Prices, gpu_w: ArrayLike, gpu_usd: A
 
 def _bill(shared: Fabric, rows: tuple[Any, dict[str, Any]]) -> dict[str, Any]:
     network, prices = rows[0], {name: row[0] for name, row in rows[1].items()}
-    gpu_w, gpu_usd = prices.pop("watts"), prices.pop("gpu_usd", None)
+    gpu_w, gpu_usd = prices.pop("gpu_power_w"), prices.pop("gpu_usd", None)
     metrics = cluster_metrics(fabric_of(shared, network), Prices(**prices), gpu_w, gpu_usd)
     return {name: values[None] for name, values in metrics.items()}
 
@@ -188,6 +191,7 @@ def _defaults(job: Job) -> Settings:
     return {
         "fabric": FABRICS[int(fabric.kind)],
         "hb_domain_size": min(gpu.hb_domain_size, job.gpus),
+        "gpu_power_w": rated_power_w(gpu),
         "radix": int(fabric.radix),
         "oversubscription": float(fabric.oversubscription),
         **{f"{name}_bandwidth": float(getattr(fabric, name).bandwidth_bytes_per_s) for name in ("hb", "nic")},
@@ -230,7 +234,6 @@ def _evaluate(job: Job, columns: Columns, task: tuple[Index, Candidates]) -> tup
     layouts, time_s, memory_bytes = fastest_layouts(job, candidates, network, spec, allowed_bytes)
 
     prices = {name: columns[name][None, index] for name in PRICES if name in columns}
-    prices["watts"] = np.broadcast_to(spec["power_w"], (1, len(index)))
     bill = over_rows(_bill, job.fabric, lambda part: jax.tree.map(lambda x: x[:, part], (network, prices)), len(index))
     bill = {name: values[0] for name, values in bill.items()}
     mfu, hfu = utilizations(job, layouts.recompute, time_s * spec[f"{job.recipe.precision}_flops_per_s"])
