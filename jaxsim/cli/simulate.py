@@ -20,16 +20,22 @@ def simulate(
     sensitivity: Annotated[bool, output("Add elasticities to the rate, costs and hardware.", "--sensitivity")] = False,
     requests_out: Annotated[Path | None, output("A CSV file with a row for each request.")] = None,
     timeline_out: Annotated[Path | None, output("A CSV file of the queue and KV use over time.")] = None,
+    perfetto: Annotated[Path | None, output("A JSON trace of every request, for ui.perfetto.dev.")] = None,
     report: options.ReportFile = None,
     as_json: options.Json = False,
 ) -> None:
     """Simulate a vLLM deployment, and print what `vllm bench serve` would measure."""
+    from jaxsim.report.perfetto import check_traceable, write_perfetto
     from jaxsim.serving.load import slo_of, workload_of
     from jaxsim.tables import write_csv
 
     deployment, slo = jaxsim.serving.deployment_of(**deployed), slo_of(goodput)
-    check_outputs([requests_out, timeline_out, report], inputs=input_files(deployed, load))
+    written = [requests_out, timeline_out, perfetto]
+    check_outputs([*written, report], inputs=input_files(deployed, load))
+    status.update("Preparing the load")
     workload = workload_of(**load)
+    if perfetto is not None:
+        check_traceable(len(workload))
 
     status.update("Simulating")
     result, elasticity = jaxsim.simulate(deployment, workload, slo), None
@@ -39,4 +45,6 @@ def simulate(
     for path, table in ((requests_out, result.requests), (timeline_out, result.timeline)):
         if path is not None:
             write_csv(table(), path)
-    deliver(jaxsim.report.serving_report(deployment, result, elasticity), as_json, report, [requests_out, timeline_out])
+    if perfetto is not None:
+        write_perfetto(result, perfetto)
+    deliver(jaxsim.report.serving_report(deployment, result, elasticity, slo), as_json, report, written)

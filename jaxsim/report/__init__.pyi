@@ -4,6 +4,7 @@ from .fit import fit_report as fit_report
 from .latency_plots import plot_elasticities as plot_elasticities
 from .latency_plots import plot_latencies as plot_latencies
 from .latency_plots import plot_phases as plot_phases
+from .load_plots import plot_replicas as plot_replicas
 from .load_plots import plot_timeline as plot_timeline
 from .network import network_report as network_report
 from .perfetto import write_perfetto as write_perfetto

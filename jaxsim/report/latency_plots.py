@@ -56,11 +56,11 @@ def _distribution(axes: "Axes", samples_ms: np.ndarray, label: str) -> None:
 
 
 def plot_phases(result: Result) -> "Figure":
-    """The mean time in the queue, in prefill and in decode, of all requests and of the slowest."""
-    served = served_of(result)
+    """The mean time in each phase, of all requests and of the slowest."""
+    served = served_of(result).some()
     figure, panels = charts.panels(2, height=1.9, sharey=True)
-    for axes, (latency, count) in zip(panels, {"ttft": 2, "e2el": 3}.items(), strict=True):
-        samples_ms, phases_s = served.latencies_ms(latency), list(served.phases_s().items())[:count]
+    for axes, (latency, end) in zip(panels, {"ttft": -1, "e2el": None}.items(), strict=True):
+        samples_ms, phases_s = served.latencies_ms(latency), list(served.phases().items())[:end]
         rows = {}
         for group, fraction in _GROUPS.items():
             chosen = samples_ms >= np.quantile(samples_ms, fraction)

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxsim.report import charts
-from jaxsim.report.requests import served_of
+from jaxsim.report.requests import WAITING, served_of
 from jaxsim.serving import Result
 
 if TYPE_CHECKING:
@@ -14,6 +14,13 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _INTERVALS = 300
+_MOST_BARS = 32
+_BY_REPLICA = {
+    "Requests": ("requests", 1),
+    "Busy, %": ("busy", 100),
+    "Peak KV use, %": ("peak_kv_cache_usage", 100),
+    "Mean TTFT, ms": ("mean_ttft_ms", 1),
+}
 _TIME_UNITS_S = {"days": 86400.0, "hours": 3600.0, "minutes": 60.0}
 
 Edges = Float[np.ndarray, " edges"]
@@ -22,16 +29,17 @@ Samples = Float[np.ndarray, " n"]
 
 def plot_timeline(result: Result) -> "Figure":
     """The requests running and waiting, KV use and TTFT, over equal intervals of the run."""
-    served = served_of(result)
+    served = served_of(result).some()
     edges_s = np.linspace(served.arrival_s.min(), served.finish_s.max(), _INTERVALS + 1)
     unit, unit_s = next(((name, s) for name, s in _TIME_UNITS_S.items() if edges_s[-1] > 5 * s), ("seconds", 1.0))
     middles = (edges_s[:-1] + edges_s[1:]) / 2 / unit_s
     figure, (running, waiting, kv, ttft) = charts.panels(4, columns=1, height=1.45, sharex=True)
-    arrived, scheduled, finished = (
-        mean_count_passed(times_s, edges_s) for times_s in (served.arrival_s, served.scheduled_s, served.finish_s)
-    )
-    for axes, label, count in (running, "running", scheduled - finished), (waiting, "waiting", arrived - scheduled):
-        axes.fill_between(middles, count, color=charts.COLORS[axes is waiting], alpha=0.75, linewidth=0)
+    counts = {running: np.zeros(_INTERVALS), waiting: np.zeros(_INTERVALS)}
+    for name, (start_s, end_s) in served.phases().items():
+        in_phase = mean_count_passed(start_s, edges_s) - mean_count_passed(end_s, edges_s)
+        counts[waiting if name in WAITING else running] += in_phase
+    for (axes, count), label, color in zip(counts.items(), ("running", "waiting"), charts.COLORS, strict=False):
+        axes.fill_between(middles, count, color=color, alpha=0.75, linewidth=0)
         axes.set_ylabel(label)
     sampled_s = np.stack([served.first_token_s, served.finish_s], axis=-1).ravel()
     used_percent = served.blocks.ravel() * (100 / int(result.usable_blocks))
@@ -44,6 +52,24 @@ def plot_timeline(result: Result) -> "Figure":
     for axes in running, waiting, kv, ttft:
         axes.set_ylim(0, max(axes.get_ylim()[1], 1))
     figure.align_ylabels()
+    return figure
+
+
+def plot_replicas(result: Result) -> "Figure":
+    """Each replica's requests, the share of the run that it was busy, its peak KV use and its mean TTFT."""
+    pools = result.replicas().groupby("pool", sort=False)
+    figure, panels = charts.panels(len(pools) * len(_BY_REPLICA), columns=len(_BY_REPLICA), height=2.3)
+    for row, (pool, replicas) in enumerate(pools):
+        for axes, (title, (column, unit)) in zip(panels[row * len(_BY_REPLICA) :], _BY_REPLICA.items(), strict=False):
+            values, color = unit * replicas[column].to_numpy(), charts.COLORS[row]
+            if len(values) <= _MOST_BARS:
+                axes.bar(range(len(values)), values, color=color)
+            else:
+                axes.stairs(values, np.arange(len(values) + 1) - 0.5, fill=True, color=color, rasterized=True)
+            axes.set(title=title, xlabel="replica" if len(pools) == 1 else f"{pool} replica")
+            axes.set_ylim(0, 100 if unit == 100 else None)
+            axes.locator_params("x", integer=True, min_n_ticks=1, nbins=5)
+            axes.grid(False, axis="x")
     return figure
 
 

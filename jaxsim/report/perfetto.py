@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxsim.errors import InputError
 from jaxsim.files import write_whole
-from jaxsim.report.requests import Served, served_of
+from jaxsim.report.requests import Phases, Served, served_of
 from jaxsim.serving import Failure, Result
 
 MAX_TRACED_REQUESTS = 250_000  # About 200 MB.
@@ -36,14 +36,26 @@ def write_perfetto(result: Result, path: str | Path) -> None:
     events: list[str] = []
     # Thread ids are shared by all processes, and the one equal to a process's id is shown as its main thread.
     next_id = 1
-    for replica in np.unique(served.replica).tolist():
-        own, pid = Served(*(column[served.replica == replica] for column in served)), next_id
-        lanes = _lanes(_microseconds(own.arrival_s), _microseconds(own.finish_s))
-        next_id += 2 + lanes.max()
-        events += _names(pid, f"replica {replica}", lanes.max() + 1)
-        events += _slices(result, own, pid, pid + 1 + lanes)
-        events += _counters(own, pid, int(result.usable_blocks))
-    events += _failures(result, int(next_id))
+    pools = ("replica",) if len(result.ranks) == 1 else ("prefill replica", "decode replica")
+    for pool, (name, ranks) in enumerate(zip(pools, result.ranks, strict=True)):
+        replica_of = 0 * served.row if ranks is None else np.asarray(ranks)[served.row]
+        for replica in np.unique(replica_of).tolist():
+            own, pid = served.take(np.flatnonzero(replica_of == replica)), next_id
+            phases = own.phases_by_pool()[pool]
+            # Its stay in this pool: it waits, and then it runs.
+            (came_s, started_s), *_, (_, left_s) = phases.values()
+            lanes = _lanes(_microseconds(came_s), _microseconds(left_s))
+            next_id += 2 + int(lanes.max())
+            events += _names(pid, f"{name} {replica}", lanes.max() + 1)
+            stays = {"request": (came_s, left_s)} | phases
+            events += _slices(stays, pid, pid + 1 + lanes, _details(result, own.row))
+            events += _counter(pid, "requests", "waiting", *_occupancy(came_s, started_s))
+            changes_us, running = _occupancy(started_s, left_s)
+            events += _counter(pid, "requests", "running", changes_us, running)
+            if "decode" in phases:
+                times_us, blocks = _blocks_in_use(own, idle_us=changes_us[running == 0])
+                events += _counter(pid, "KV use", "percent", times_us, 100 * blocks / int(result.usable_blocks))
+    events += _failures(result, next_id)
     write_whole(path, '{"displayTimeUnit":"ms","traceEvents":[\n' + ",\n".join(events) + "\n]}\n")
 
 
@@ -66,37 +78,34 @@ def _lanes(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 
 def _names(pid: int, name: str, lanes: int) -> Iterator[str]:
-    yield json.dumps({"ph": "M", "name": "process_name", "pid": int(pid), "args": {"name": name}})
+    yield json.dumps({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}})
     for lane in range(lanes):
         yield f'{{"ph":"M","name":"thread_name","pid":{pid},"tid":{pid + 1 + lane},"args":{{"name":"lane"}}}}'
 
 
-def _slices(result: Result, served: Served, pid: int, tids: np.ndarray) -> Iterator[str]:
-    """Parents come before their children, which settles slices that start together."""
-    start = f'{{"ph":"X","cat":"request","pid":{pid},"tid":%d,"ts":%d,"dur":%d,"name":'
-    details = {"row": served.row} | {name: np.asarray(getattr(result, name))[served.row] for name in _DETAILS}
-    request = start + '"request","args":{' + ",".join(f'"{name}":%d' for name in details) + "}}"
-    arrival_us, finish_us = _microseconds(served.arrival_s), _microseconds(served.finish_s)
-    yield from _formatted(request, tids, arrival_us, finish_us - arrival_us, *details.values())
-    for name, times_s in served.phases_s().items():
+def _details(result: Result, rows: np.ndarray) -> dict[str, np.ndarray]:
+    return {"row": rows} | {name: np.asarray(getattr(result, name))[rows] for name in _DETAILS}
+
+
+def _slices(spans: Phases, pid: int, tids: np.ndarray, details: dict[str, np.ndarray]) -> Iterator[str]:
+    """The first span is the parent, and has the `details`. It comes first, which settles slices that start together."""
+    for name, times_s in spans.items():
         start_us, end_us = map(_microseconds, times_s)
-        lasts = end_us > start_us
-        yield from _formatted(f'{start}"{name}"}}', tids[lasts], start_us[lasts], (end_us - start_us)[lasts])
+        arguments = ',"args":{' + ",".join(f'"{key}":%d' for key in details) + "}" if details else ""
+        event = f'{{"ph":"X","cat":"request","pid":{pid},"tid":%d,"ts":%d,"dur":%d,"name":"{name}"{arguments}}}'
+        columns = tids, start_us, end_us - start_us, *details.values()
+        yield from _formatted(event, *(column[(end_us > start_us) | bool(details)] for column in columns))
+        details = {}
 
 
-def _counters(served: Served, pid: int, usable_blocks: int) -> Iterator[str]:
-    def counter(name: str, series: str, times_us: np.ndarray, values: np.ndarray) -> Iterator[str]:
-        event = f'{{"ph":"C","pid":{pid},"ts":%d,"name":"{name}","args":{{"{series}":%.6g}}}}'
-        return _formatted(event, times_us, values)
+def _counter(pid: int, name: str, series: str, times_us: np.ndarray, values: np.ndarray) -> Iterator[str]:
+    return _formatted(f'{{"ph":"C","pid":{pid},"ts":%d,"name":"{name}","args":{{"{series}":%.6g}}}}', times_us, values)
 
-    yield from counter("requests", "waiting", *_occupancy(served.arrival_s, served.scheduled_s))
-    changes_us, running = _occupancy(served.scheduled_s, served.finish_s)
-    yield from counter("requests", "running", changes_us, running)
-    idle_us = changes_us[running == 0]
+
+def _blocks_in_use(served: Served, idle_us: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     sampled_us = _microseconds(np.stack([served.first_token_s, served.finish_s], axis=-1).ravel())
     times_us, first = np.unique(np.concatenate([idle_us, sampled_us]), return_index=True)
-    blocks = np.concatenate([0 * idle_us, served.blocks.ravel()])[first]
-    yield from counter("KV use", "percent", times_us, 100 * blocks / usable_blocks)
+    return times_us, np.concatenate([0 * idle_us, served.blocks.ravel()])[first]
 
 
 def _occupancy(starts_s: np.ndarray, ends_s: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -2,32 +2,50 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
 from jaxsim.errors import InputError
 from jaxsim.serving import Failure, Result
 
+WAITING = ("queue", "handover")  # In the other phases a request runs.
+_TIMES = ("arrival_s", "scheduled_s", "first_token_s", "finish_s")
+
+Phases = dict[str, tuple[Float[np.ndarray, " n"], Float[np.ndarray, " n"]]]  # Each starts where the last one ends.
+
 
 class Served(NamedTuple):
     """The requests that completed."""
 
     row: Int[np.ndarray, " n"]  # In the workload.
-    replica: Int[np.ndarray, " n"]
     arrival_s: Float[np.ndarray, " n"]
     scheduled_s: Float[np.ndarray, " n"]
+    prefilled_s: Float[np.ndarray, " n"] | None  # If a pool of its own prefills.
     first_token_s: Float[np.ndarray, " n"]
     finish_s: Float[np.ndarray, " n"]
     output_tokens: Int[np.ndarray, " n"]
-    blocks: Int[np.ndarray, "n 2"]  # In use, at its first and its last token.
+    blocks: Int[np.ndarray, "n 2"]  # In use on the replica that decodes it, at its first and its last token.
 
-    def phases_s(self) -> dict[str, tuple[Float[np.ndarray, " n"], Float[np.ndarray, " n"]]]:
-        """Starts and ends, each where the one before it ended."""
-        return {
-            "queue": (self.arrival_s, self.scheduled_s),
-            "prefill": (self.scheduled_s, self.first_token_s),
-            "decode": (self.first_token_s, self.finish_s),
-        }
+    def phases_by_pool(self) -> list[Phases]:
+        queue, decode = (self.arrival_s, self.scheduled_s), (self.first_token_s, self.finish_s)
+        if self.prefilled_s is None:
+            return [{"queue": queue, "prefill": (self.scheduled_s, self.first_token_s), "decode": decode}]
+        return [
+            {"queue": queue, "prefill": (self.scheduled_s, self.prefilled_s)},
+            {"handover": (self.prefilled_s, self.first_token_s), "decode": decode},
+        ]
+
+    def phases(self) -> Phases:
+        return {name: times_s for pool in self.phases_by_pool() for name, times_s in pool.items()}
+
+    def take(self, rows: np.ndarray | slice) -> "Served":
+        return jax.tree.map(lambda column: np.asarray(column)[rows], self)
+
+    def some(self) -> "Served":
+        if not len(self.row):
+            raise InputError("No request completed, so there is nothing to plot. result.failures() says why.")
+        return self
 
     def latencies_ms(self, name: str) -> Float[np.ndarray, " samples"]:
         """Of ttft, tpot or e2el. As in vLLM, a request of one token has no TPOT."""
@@ -41,15 +59,11 @@ def served_of(result: Result) -> Served:
     if result.failure.ndim != 1:
         raise InputError("This result is a batch of runs. Take one, with jax.tree.map(lambda x: x[0], result).")
     is_served = np.asarray(result.failure) == Failure.NONE
-    rows = slice(None) if is_served.all() else is_served  # A slice copies nothing.
-    columns = (
-        np.arange(len(is_served), dtype=np.int32),
-        np.zeros(len(is_served), np.int32),
-        result.arrival_s,
-        result.scheduled_s,
-        result.first_token_s,
-        result.finish_s,
-        result.output_tokens,
-        np.asarray(result.load)[..., 2],
+    handover_ns = result.handover_ns
+    served = Served(
+        row=np.arange(len(is_served), dtype=np.int32),
+        prefilled_s=None if handover_ns is None else np.asarray(result.first_token_s) - np.asarray(handover_ns) / 1e9,
+        blocks=np.asarray(result.load)[..., 2],
+        **{name: getattr(result, name) for name in (*_TIMES, "output_tokens")},
     )
-    return Served(*(np.asarray(column)[rows] for column in columns))
+    return served.take(slice(None) if is_served.all() else is_served)  # A slice copies nothing.

@@ -1,4 +1,4 @@
-"""What `jaxsim simulate` prints."""
+"""What `jaxsim simulate` reports."""
 
 import math
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 import jax
 
 from jaxsim.report.deployment import heading, limits_line, price_notes, settings
-from jaxsim.report.document import Block, Report, number_table
-from jaxsim.serving import Deployment, Disaggregated, Failure, Result
+from jaxsim.report.document import Block, Headline, Plot, Report, number_table
+from jaxsim.report.latency_plots import plot_elasticities, plot_latencies, plot_phases
+from jaxsim.report.load_plots import plot_replicas, plot_timeline
+from jaxsim.serving import Deployment, Disaggregated, Failure, Result, Slo
 
 _LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2el": "E2E"}
 _STATISTICS = ("mean", "median", "p90", "p95", "p99")
@@ -20,6 +22,14 @@ _ELASTIC = {
     "output_throughput": "out\ntok/s",
     "request_goodput": "good\nput",
 }
+_HEADLINE = {
+    "p99 TTFT": ("p99_ttft_ms", "{:,.0f} ms"),
+    "p99 TPOT": ("p99_tpot_ms", "{:,.1f} ms"),
+    "Output tokens a second": ("output_throughput", "{:,.0f}"),
+    "Met the SLO": ("slo_attainment", "{:.1%}"),
+    "A million tokens": ("usd_per_million_tokens", "${:,.3f}"),
+    "Failed requests": ("failed", "{:,}"),
+}
 _REMEDIES = {
     Failure.EMPTY: "a prompt or an output of no tokens",
     Failure.TOO_LONG: "prompt and output exceed --max-model-len",
@@ -28,9 +38,12 @@ _REMEDIES = {
 
 
 def serving_report(
-    deployment: Deployment | Disaggregated, result: Result, elasticity: dict[str, dict[str, float]] | None = None
+    deployment: Deployment | Disaggregated,
+    result: Result,
+    elasticity: dict[str, dict[str, float]] | None = None,
+    slo: Slo | None = None,
 ) -> Report:
-    """The statistics, settings and caveats of a run."""
+    """The statistics, settings and caveats of a run. The plots mark the limits of an `slo`."""
     summary, pools = serving_summary(deployment, result, elasticity), deployment.pools
     if isinstance(deployment, Disaggregated):
         title = f"{summary['model']}, disaggregated"
@@ -42,12 +55,15 @@ def serving_report(
         label: {statistic: summary[f"{statistic}_{name}_ms"] for statistic in _STATISTICS}
         for name, label in _LATENCIES.items()
     }
-    blocks: list[Block] = [*lines, *_totals(summary), number_table("ms", latencies_ms, ",.2f")]
+    blocks: list[Block] = [_headline(summary), *lines, *_totals(summary), number_table("ms", latencies_ms, ",.2f")]
+    if summary["completed"]:
+        blocks += _plots(result, slo)
     if elasticity:
         columns = {label: elasticity[name] for name, label in _ELASTIC.items() if name in elasticity}
         rows = {name: {label: each[name] for label, each in columns.items()} for name in elasticity["mean_ttft_ms"]}
         caption = "Elasticities: % change for 1% more arrival rate, or 1% more of a cost, speed or link figure"
         blocks.append(number_table("", rows, "+z.2f", caption))
+        blocks.append(Plot("Sensitivities", lambda: plot_elasticities(elasticity)))
     return Report(title, [*blocks, *(f"Note: {note}" for note in summary["notes"])], summary)
 
 
@@ -66,6 +82,26 @@ def serving_summary(
         "notes": [*deployment.notes(result), *price_notes(deployment)],
         **({} if elasticity is None else {"elasticity": elasticity}),
     }
+
+
+def _headline(summary: dict[str, Any]) -> Headline:
+    shown = {label: (summary.get(key), text) for label, (key, text) in _HEADLINE.items()}
+    return Headline({label: text.format(value) for label, (value, text) in shown.items() if value is not None})
+
+
+def _plots(result: Result, slo: Slo | None) -> list[Block]:
+    handover = " The handover is the KV's transfer and the wait for the decode pool." * (len(result.ranks) > 1)
+    plots: list[Block] = [
+        Plot("Latency distributions", lambda: plot_latencies(result, slo)),
+        Plot("Where requests spend their time", lambda: plot_phases(result), f"Means.{handover}"),
+        Plot(
+            "Queue and KV use over time",
+            lambda: plot_timeline(result),
+            "Requests are averaged over each interval, and a preempted one counts as running. KV use is that of a "
+            "request's replica, at its first and its last token. TTFT is by the time of arrival.",
+        ),
+    ]
+    return plots + [Plot("Load by replica", lambda: plot_replicas(result))] * result.is_cluster
 
 
 def _totals(summary: dict[str, Any]) -> list[str]:

@@ -1,11 +1,15 @@
-"""What `jaxsim step` prints."""
+"""What `jaxsim step` reports."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from jaxsim.report import charts
 from jaxsim.report.deployment import heading, identity
-from jaxsim.report.document import Report, number_table
+from jaxsim.report.document import Headline, Plot, Report, number_table
 from jaxsim.serving import Deployment
 from jaxsim.step import cost_notes
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def step_report(deployment: Deployment, decodes: int, context: int, prefill_tokens: int, cached: int) -> Report:
@@ -22,4 +26,18 @@ def step_report(deployment: Deployment, decodes: int, context: int, prefill_toke
     times_ms = summary["operators_ms"] | {"step": summary["step_ms"]}
     rows = {name: {"ms": ms, "%": 100 * ms / summary["step_ms"]} for name, ms in times_ms.items() if ms}
     notes = (f"Note: {note}" for note in summary["notes"])
-    return Report(heading(deployment), [number_table("", rows, ",.2f"), *notes], summary)
+    batch = {
+        "Step": f"{summary['step_ms']:,.2f} ms",
+        **({"Decodes": f"{decodes:,}", "Tokens of context": f"{context:,}"} if decodes else {}),
+        **({"Prefill tokens": f"{prefill_tokens:,}", "Cached tokens": f"{cached:,}"} if prefill_tokens else {}),
+    }
+    plot = Plot("Time by operator", lambda: _by_operator(summary["operators_ms"]))
+    return Report(heading(deployment), [Headline(batch), plot, number_table("", rows, ",.2f"), *notes], summary)
+
+
+def _by_operator(times_ms: dict[str, float]) -> "Figure":
+    times_ms = {name: ms for name, ms in times_ms.items() if ms}
+    figure, (axes,) = charts.panels(height=0.7 + 0.28 * len(times_ms))
+    charts.bars(axes, times_ms)
+    axes.set_xlabel("ms")
+    return figure
