@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxsim.costs import Calibration, Curve, KernelCosts, MoeCost
+from jaxsim.costs import Curve, KernelCosts, MoeCost
 from jaxsim.fit.measurements import Family, Measurements
 from jaxsim.fit.operators import columns, spans_contexts
 from jaxsim.fit.solver import UNFITTED
@@ -87,9 +87,7 @@ def _free(module: _Cost, sizes: int) -> _Cost:
 
 def _saved_s(shard: Shard, free: KernelCosts, tokens: pd.Series) -> Float[np.ndarray, " rows"]:
     """The time of a family in the whole model: what the step would save if it were `free`."""
-    calibration = jax.tree.map(np.asarray, Calibration())
     whole_s, rest_s = (
-        sum(by_tokens_s(each, calibration, tokens.to_numpy()).values())
-        for each in (shard, dataclasses.replace(shard, kernels=free))
+        sum(by_tokens_s(each, tokens.to_numpy()).values()) for each in (shard, dataclasses.replace(shard, kernels=free))
     )
     return np.asarray(whole_s - rest_s)

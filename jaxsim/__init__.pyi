@@ -27,6 +27,7 @@ from .serving import Slo as Slo
 from .serving import deploy as deploy
 from .serving import disaggregate as disaggregate
 from .serving import elasticities as elasticities
+from .serving import expected_error as expected_error
 from .serving import simulate as simulate
 from .training import train as train
 from .training import training_job as training_job

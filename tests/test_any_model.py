@@ -47,8 +47,7 @@ def test_every_model_that_fits_has_a_step_no_quicker_than_reading_its_weights(mo
             assert "does not fit" in str(refusal)
             continue
         served += 1
-        with jax.disable_jit():  # On the host, which is quicker than compiling each.
-            cost = jax.device_get(deployment).step_cost()
+        cost = deployment.step_cost()
         assert all(np.isfinite(table).all() for table in jax.tree.leaves(cost))
         embedding_bytes = 2 * model.vocab_size * model.hidden_size / degree  # Only looked up.
         reading_s = (model.weight_bytes(degree) - embedding_bytes) / gpu.memory_bandwidth_bytes_per_s
@@ -57,7 +56,7 @@ def test_every_model_that_fits_has_a_step_no_quicker_than_reading_its_weights(mo
     assert served
 
 
-def test_another_model_gpu_or_degree_does_not_recompile_the_engine(caplog):
+def test_another_model_gpu_or_degree_compiles_nothing_new(caplog):
     def compiled(*arguments, **settings):
         caplog.clear()
         with jax.log_compiles():
@@ -65,8 +64,8 @@ def test_another_model_gpu_or_degree_does_not_recompile_the_engine(caplog):
         return re.findall(r"Compiling jit\((\w+)\)", caplog.text)
 
     compiled(LLAMA, "rtx4090")
-    assert compiled("DeepSeek-R1", "h200", tensor_parallel_size=8) in (["_step_cost"], ["_priced_s", "_step_cost"])
-    assert compiled("Qwen3-32B", "h20", tensor_parallel_size=2, quantization="int4") == ["_step_cost"]
+    assert compiled("DeepSeek-R1", "h200", tensor_parallel_size=8) in ([], ["_priced_s"])
+    assert compiled("Qwen3-32B", "h20", tensor_parallel_size=2, quantization="int4") == []
     assert compiled("DeepSeek-R1", "h200", tensor_parallel_size=8, hb_bandwidth="100GB/s") == []
 
 

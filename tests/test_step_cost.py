@@ -13,6 +13,7 @@ from jaxsim.costs import (
     builtin_costs,
     expected_active_experts,
 )
+from jaxsim.costs.calibration import REGIME_FIELDS
 from jaxsim.specs import Parallelism, load_gpu, load_model
 from jaxsim.step import Batch, Shard, StepCost, hardware_of, step_cost, uniform_batch
 from jaxsim.step.cost import CHUNK_CACHED, CHUNK_TOKENS, DOUBLINGS, SEQUENCES, TOKENS
@@ -232,12 +233,15 @@ def test_derivatives_match_differences_and_the_scales_account_for_all_the_time()
 
     inputs = (QWEN_KERNELS, make_fabric("rtxpro6000", 8).hb, Calibration(step_s=1e-3, sequence_s=1e-5))
     gradient = jax.jit(jax.grad(total_s))(inputs)
-    assert sum(jax.tree.leaves(jax.tree.map(jnp.multiply, gradient[2], inputs[2]))) == pytest.approx(
-        float(total_s(inputs)), rel=1e-9
-    )
+    shares_s = vars(jax.tree.map(jnp.multiply, gradient[2], inputs[2]))
+    whole_families_s = sum(share_s for name, share_s in shares_s.items() if name not in REGIME_FIELDS)
+    assert whole_families_s == pytest.approx(float(total_s(inputs)), rel=1e-9)
 
     leaves, structure = jax.tree.flatten(inputs)
-    for index, derivative in enumerate(jax.tree.leaves(gradient)[:-2]):  # The front end is no part of a step.
+    unused = [index for index, name in enumerate(shares_s) if name.startswith(("front_end", "eager"))]
+    for index, derivative in enumerate(jax.tree.leaves(gradient)):
+        if index - len(leaves) + len(shares_s) in unused:
+            continue
         low_s, high_s = (
             total_s(structure.unflatten([*leaves[:index], leaves[index] * factor, *leaves[index + 1 :]]))
             for factor in (1 - 1e-5, 1 + 1e-5)

@@ -1,5 +1,6 @@
 """Reading a table of benchmarks."""
 
+import hashlib
 import math
 from collections.abc import Iterable
 from pathlib import Path
@@ -54,3 +55,9 @@ def read_points(path: str | Path) -> pd.DataFrame:
         **{name: rows[name].str.lower() for name in ("quantization", "kv_cache_dtype")},
     )
     return rows[["id", *DEPLOYMENT, *TEXT_SETTINGS, *WHOLE_SETTINGS, *LOAD, *metrics]]
+
+
+def row_digests(table: pd.DataFrame) -> list[str]:
+    """Alike for the same load and times, however the table was saved and whatever it calls the row."""
+    numbers = table.reindex(columns=[*LOAD, *METRICS]).to_numpy(float)
+    return [hashlib.sha256(" ".join(f"{each:.6g}" for each in row).encode()).hexdigest()[:8] for row in numbers]

@@ -1,6 +1,8 @@
 """From a benchmark's row to what is simulated. No measured column is read here."""
 
 import functools
+import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,9 +10,11 @@ import pandas as pd
 from jaxtyping import Int
 
 from jaxsim.costs import Costs
+from jaxsim.costs.calibration import stacked
 from jaxsim.costs.pack.precision import PRECISIONS
+from jaxsim.costs.servers import OLD_ENGINE, server_fit
 from jaxsim.errors import InputError
-from jaxsim.fit.points.read import DEPLOYMENT, LOAD, TEXT_SETTINGS
+from jaxsim.fit.points.read import DEGREES, DEPLOYMENT, LOAD
 from jaxsim.serving import Deployment, deploy
 from jaxsim.serving.buckets import bucket
 from jaxsim.specs import Gpu, ModelShape, default_limits, load_gpu, load_model
@@ -19,8 +23,8 @@ from jaxsim.workload import Workload, make_workload
 _PROMPTS_A_CLIENT = 10
 _SHORTEST_SHARE = 0.8  # Of the nominal length.
 _MOST_PROMPTS = 2**17
-# The server did run, so where vLLM's default leaves no room for a request, it was given more of the GPU.
-_MEMORY_UTILIZATIONS = (0.9, 0.95, 0.98)
+_FEWEST_RUNNING, _MEMORY_UTILIZATIONS = 16, (0.9, 0.95, 0.98)
+_FIRST_NEW_RELEASE = 0, 14
 
 
 class Point(NamedTuple):
@@ -31,6 +35,7 @@ class Point(NamedTuple):
     workload: Workload | None  # Ends in empty requests, so that a whole table shares one compilation.
     requests: int = 0  # Without those.
     reason: str = ""
+    groups: tuple[str, ...] = ()  # Whose shipped terms it has.
 
 
 def set_up_points(table: pd.DataFrame, costs: Costs | None = None, **settings: Any) -> list[Point]:
@@ -42,45 +47,65 @@ def set_up_points(table: pd.DataFrame, costs: Costs | None = None, **settings: A
     padded = bucket(int(prompts[prompts <= _MOST_PROMPTS].to_numpy().max(initial=1)))
     deployment_of = functools.cache(functools.partial(_deployment, costs, settings))
     workload_of = functools.cache(functools.partial(_workload, padded))
-    server = table[[*DEPLOYMENT, *TEXT_SETTINGS, "max_num_seqs", "max_num_batched_tokens", "max_concurrency"]]
-    server = server.assign(longest=table.input_len + table.output_len)
+    servers = table[[*DEPLOYMENT, "kv_cache_dtype", "max_num_seqs", "max_num_batched_tokens"]]
+    servers = servers.assign(is_old=table.engine_version.map(_is_old))
     points = []
-    for name, row, load, count in zip(
-        table.id, server.itertuples(index=False), table[list(LOAD)].itertuples(index=False), prompts, strict=True
+    for name, server, load, count in zip(
+        table.id, servers.itertuples(index=False), table[list(LOAD)].itertuples(index=False), prompts, strict=True
     ):
         try:
-            points.append(Point(name, deployment_of(row), workload_of(count, *load), count))
+            deployment = _with_room(functools.partial(deployment_of, server), *load)
+            groups = deployment.shard.server_groups + (OLD_ENGINE,) * server.is_old
+            points.append(Point(name, deployment, workload_of(count, *load), count, groups=groups))
         except InputError as error:
             points.append(Point(name, None, None, reason=str(error)))
     return points
 
 
-def _deployment(costs: Costs | None, settings: dict[str, Any], row: Any) -> Deployment:
-    gpu, model = _load_gpu(row.gpu), _load_model(row.model).quantized(row.quantization or None)
+def _is_old(version: str) -> bool:
+    release = re.match(r"v?(\d+)\.(\d+)", version)
+    return release is not None and (int(release[1]), int(release[2])) < _FIRST_NEW_RELEASE
+
+
+def _with_room(deployment_of: Callable[..., Deployment], input_len: int, output_len: int, clients: int) -> Deployment:
+    """The server did run. So where the defaults leave next to no KV cache, it was given more of the GPU."""
+    tokens, roomiest = input_len + output_len, None
+    for changes in [{}, *({"gpu_memory_utilization": share, "sequences": clients} for share in _MEMORY_UTILIZATIONS)]:
+        try:
+            roomiest = deployment_of(**changes)
+        except InputError:
+            if changes.get("gpu_memory_utilization") == _MEMORY_UTILIZATIONS[-1]:
+                raise
+            continue
+        scheduler = roomiest.scheduler
+        cached_tokens = int(scheduler.usable_blocks()) * scheduler.block_size
+        if cached_tokens * roomiest.parallelism.data >= tokens * min(clients, _FEWEST_RUNNING):
+            break
+    assert roomiest is not None
+    if tokens > (most := min(cached_tokens, scheduler.max_model_len)):
+        raise InputError(f"A request has up to {tokens:,} tokens, and this server can hold {most:,}.")
+    return roomiest
+
+
+def _deployment(
+    costs: Costs | None, settings: dict[str, Any], server: Any, sequences: int = 0, **memory: float
+) -> Deployment:
+    gpu, model = _load_gpu(server.gpu), _load_model(server.model).quantized(server.quantization or None)
     if costs is not None and costs.gpu.name != gpu.name:
         raise InputError(f"The costs are for {costs.gpu.name}, and this row ran on {gpu.name}.")
-    if row.longest > model.max_model_len:
-        raise InputError(f"Requests of {row.longest:,} tokens are past the {model.max_model_len:,} of {model.name}.")
-    if row.pipeline_parallel_size > 1 or row.data_parallel_size > 1 or row.enable_expert_parallel:
-        raise InputError("Only tensor parallelism is modelled.")
-    chosen = {
+    assumed = {
         "costs" if costs else "gpu": costs or gpu,
-        "tensor_parallel_size": row.tensor_parallel_size,
-        "kv_cache_dtype": row.kv_cache_dtype or _assumed_kv_cache_dtype(model, gpu),
-        "max_num_seqs": row.max_num_seqs or min(row.max_concurrency, default_limits(gpu)[1]),
-        "max_num_batched_tokens": row.max_num_batched_tokens or None,
+        **{name: getattr(server, name) for name in DEGREES},
+        "enable_expert_parallel": server.enable_expert_parallel and model.experts > 0,
+        "kv_cache_dtype": server.kv_cache_dtype or _assumed_kv_cache_dtype(model, gpu),
+        "max_num_seqs": server.max_num_seqs or min(sequences, default_limits(gpu)[1]) or None,
+        "max_num_batched_tokens": server.max_num_batched_tokens or None,
         "enable_prefix_caching": False,
     }
-    for utilization in _MEMORY_UTILIZATIONS:
-        try:
-            deployment = deploy(model, **(chosen | {"gpu_memory_utilization": utilization} | settings))
-        except InputError as error:
-            refusal = error
-            continue
-        if (deployment.scheduler.num_gpu_blocks - 1) * deployment.scheduler.block_size >= row.longest:
-            return deployment
-        refusal = InputError(f"The KV cache of {model.name} on {gpu.name} cannot hold {row.longest:,} tokens.")
-    raise refusal
+    deployment = deploy(model, **(assumed | memory | settings))
+    if server.is_old and deployment.shard.server_groups:
+        return deployment.replace(calibration=stacked(deployment.calibration, server_fit().calibration([OLD_ENGINE])))
+    return deployment
 
 
 def _assumed_kv_cache_dtype(model: ModelShape, gpu: Gpu) -> str:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxsim.costs.attention import SPILL_TOKENS
 from jaxsim.costs.monotone import Seconds, Sizes, ramps
+from jaxsim.costs.numbers import as_float, library, stack
 from jaxsim.costs.pack import AttentionShape
 from jaxsim.specs import BYTES_PER_ELEMENT
 
@@ -52,7 +52,7 @@ def builtin_terms() -> DerivedTerms:
 def streaming_s(terms: DerivedTerms, moved_bytes: Sizes, l2_cache_bytes: int, bytes_per_s: Number) -> Seconds:
     """Without the launch. The tensors come from the kernel before, so as much as fits is still in the cache."""
     uncached_bytes = np.maximum(moved_bytes - l2_cache_bytes / 2, 0)
-    return jnp.asarray(terms.cached_cost * moved_bytes + terms.uncached_cost * uncached_bytes) / bytes_per_s
+    return as_float(terms.cached_cost * moved_bytes + terms.uncached_cost * uncached_bytes) / bytes_per_s
 
 
 class Decodes(Protocol):
@@ -68,9 +68,10 @@ class UnequalDecodes(eqx.Module):
     terms: DerivedTerms
 
     def coefficients(self, decodes: Sizes) -> Float[Array, "*rows 3"]:
-        constant_s, per_sum, per_max = jnp.unstack(jnp.asarray(self.equal.coefficients(decodes)), axis=-1)
+        equal = self.equal.coefficients(decodes)
+        constant_s, per_sum, per_max = (equal[..., column] for column in range(3))
         moved = per_sum * _in_last_wave(self.terms.tail_share, self.terms.tail_blocks, decodes * self.kv_heads)
-        return jnp.stack([constant_s, per_sum - moved, per_max + moved * decodes], axis=-1)
+        return stack([constant_s, per_sum - moved, per_max + moved * decodes], axis=-1)
 
 
 class UnpackedMixed(eqx.Module):
@@ -84,19 +85,19 @@ class UnpackedMixed(eqx.Module):
 
     def coefficients(self, decodes: Sizes) -> Float[Array, "*rows terms"]:
         terms, shape = self.terms, self.shape
-        token_s = jnp.maximum(terms.tile_pairs * self.pair_s, self.read_s)
+        numbers = library(self)
+        token_s = numbers.maximum(terms.tile_pairs * self.pair_s, self.read_s)
         per_sum = token_s * (1 - _in_last_wave(terms.mixed_tail_share, terms.mixed_tail_blocks, decodes * shape.heads))
-        per_max = token_s * jnp.minimum(terms.mixed_tail_share, 1) * terms.mixed_tail_blocks / shape.heads
+        per_max = token_s * numbers.minimum(terms.mixed_tail_share, 1) * terms.mixed_tail_blocks / shape.heads
         reread_s = terms.reread_share * (shape.heads / shape.kv_heads - 1) * self.read_s
         cached_tokens = self.l2_cache_bytes / (2 * shape.head_size * BYTES_PER_ELEMENT)
         spills = [np.interp(cached_tokens, SPILL_TOKENS, one) for one in np.eye(len(SPILL_TOKENS))]
         per_spilled = [reread_s * spill * ramps(decodes, _SPILL_DECODES)[..., 1] for spill in spills]
-        columns = jnp.broadcast_arrays(terms.start_pairs * self.pair_s * decodes, per_sum, per_max, *per_spilled)
-        return jnp.stack(columns, axis=-1)
+        return stack([terms.start_pairs * self.pair_s * decodes, per_sum, per_max, *per_spilled], axis=-1)
 
     def chunk_coefficients(self, prefill_tokens: Sizes) -> Float[Array, "*rows 2"]:
         empty_tiles_s = self.terms.empty_pairs * self.pair_s * prefill_tokens
-        return jnp.stack([empty_tiles_s, np.ones(prefill_tokens.shape)], axis=-1)
+        return stack([empty_tiles_s, np.ones(prefill_tokens.shape)], axis=-1)
 
 
 class SeparateMixed(eqx.Module):
@@ -108,9 +109,10 @@ class SeparateMixed(eqx.Module):
         return self.decode.coefficients(decodes) @ np.eye(3, 3 + len(SPILL_TOKENS))
 
     def chunk_coefficients(self, prefill_tokens: Sizes) -> Float[Array, "*rows 2"]:
-        return jnp.broadcast_to(jnp.array([0.0, 1.0]), (*prefill_tokens.shape, 2))
+        return stack([np.zeros(prefill_tokens.shape), 1.0], axis=-1)
 
 
 def _in_last_wave(share: Number, wave_blocks: Number, blocks: Sizes) -> Float[Array, "*rows"]:
     """The part of the work that goes at the pace of the longest context. It never rises with the blocks."""
-    return jnp.minimum(share, 1) * jnp.minimum(wave_blocks / np.maximum(blocks, 1), 1)
+    numbers = library(share, wave_blocks)
+    return numbers.minimum(share, 1) * numbers.minimum(wave_blocks / np.maximum(blocks, 1), 1)

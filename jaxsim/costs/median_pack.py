@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Callable, Collection
 
-import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
+from jaxsim.costs.numbers import library, stack
 from jaxsim.costs.pack import PACK_FAMILIES, AttentionShape, GpuPack, MlaShape, SpecSheet, load_pack, nearest_pack
 from jaxsim.costs.pack.shape import Shape
 from jaxsim.costs.pack.work import Times
@@ -30,7 +30,8 @@ class MedianPack(GpuPack):
         return self._median(lambda pack: pack.collective_s(kind, tensor_bytes, gpus))
 
     def _median(self, times_s: Callable[[GpuPack], Times]) -> Times:
-        return jnp.median(jnp.stack([times_s(member.scaled_to(self.spec)) for member in self.members]), axis=0)
+        each_s = stack([times_s(member.scaled_to(self.spec)) for member in self.members])
+        return library(each_s).median(each_s, axis=0)
 
 
 def median_pack(spec: SpecSheet, excluding: Collection[str] = ()) -> MedianPack:

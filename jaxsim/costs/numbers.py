@@ -1,11 +1,28 @@
 """The numbers in a pytree."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
 def as_float(value: Any) -> Any:
     """A float64 array. Host values stay on the host, where building and checking them costs next to nothing."""
     return value.astype(float) if isinstance(value, jax.Array) else np.asarray(value, float)
+
+
+def library(*values: Any) -> Any:
+    """NumPy, which compiles nothing, unless there is a JAX array among the `values`."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)) else np
+
+
+def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
+    """They are broadcast first, and stay on the host if they all are there."""
+    numbers = library(arrays)
+    return numbers.stack(numbers.broadcast_arrays(*arrays), axis=axis)
+
+
+def is_traced(*values: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))

@@ -10,6 +10,7 @@ from jaxsim.serving.sensitivity import elasticities
 from jaxsim.serving.serve import serve
 from jaxsim.serving.simulation import simulate
 from jaxsim.serving.statistics import Slo
+from jaxsim.serving.trust import expected_error
 
 __all__ = [
     "Deployment",
@@ -22,6 +23,7 @@ __all__ = [
     "deployment_of",
     "disaggregate",
     "elasticities",
+    "expected_error",
     "serve",
     "simulate",
 ]

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxsim.costs import Costs, DerivedTerms, builtin_costs, load_costs
+from jaxsim.costs.calibration import stacked
+from jaxsim.costs.servers import server_fit
 from jaxsim.errors import InputError
 from jaxsim.serving.cluster import MAX_RANKS, Router
 from jaxsim.serving.deployment import Deployment
@@ -149,7 +151,8 @@ def deploy(
             f"Nothing measures {', '.join(unmeasured)} on {costs.gpu.name}, and without its FLOP/s and memory "
             "bandwidth no pack can be scaled to it. Describe the GPU with a spec sheet."
         )
-    return deployment
+    shipped = server_fit().calibration(deployment.shard.server_groups)
+    return dataclasses.replace(deployment, calibration=stacked(shipped, costs.calibration))
 
 
 def _network_gpus(gpus: int, radix: int, cluster_gpus: int | None) -> int:

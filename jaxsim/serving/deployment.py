@@ -83,7 +83,7 @@ class Deployment(eqx.Module):
         return replaced(self, placed | {OTHERS[name]: value for name, value in changes.items() if name in OTHERS})
 
     def step_cost(self) -> StepCost:
-        return step_cost(self.shard, self.calibration)
+        return step_cost(self.shard, self.calibration, self.scheduler.largest_graph())
 
     def pool(self) -> Pool:
         ranks = self.parallelism.of_one_engine(self.model).data
@@ -113,7 +113,7 @@ class Deployment(eqx.Module):
         shard, batch = self.shard, uniform_batch(self.step_cost(), self.model.sliding_window, **sizes)
         tokens = self.scheduler.padded_tokens(batch.padded_tokens)
         padded = batch._replace(padded_tokens=tokens, group_tokens=tokens * shard.parallelism.data)
-        return step_breakdown(shard, self.calibration, padded)
+        return step_breakdown(shard, self.calibration, padded, self.scheduler.largest_graph())
 
     def notes(self, result: Result | None = None) -> list[str]:
         """What in the costs was borrowed, scaled or extrapolated, up to the sizes that `result` reached."""

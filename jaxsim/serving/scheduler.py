@@ -8,13 +8,14 @@ from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxsim.costs.numbers import library
 from jaxsim.errors import InputError
+from jaxsim.step.cost import LARGEST_GRAPH_TOKENS
 from jaxsim.workload import Column
 
 MAX_LIMIT = 2**31 - 1
 MAX_NUM_SEQS = 16_384
 MAX_BLOCK_SIZE = 1_024
-LARGEST_GRAPH_TOKENS = 512
 
 
 class Failure(IntEnum):
@@ -120,8 +121,13 @@ class Scheduler(eqx.Module):
         return jnp.where(self.has_graph(tokens), _graph_tokens(tokens), tokens)
 
     def has_graph(self, tokens: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
-        largest = jnp.minimum(jnp.minimum(2 * self.max_num_seqs, self.max_num_batched_tokens), LARGEST_GRAPH_TOKENS)
-        return (_graph_tokens(tokens) <= largest) & jnp.logical_not(self.enforce_eager)
+        return _graph_tokens(tokens) <= self.largest_graph()
+
+    def largest_graph(self) -> Int[Array, ""]:
+        """Its tokens, or -1 without any."""
+        numbers = library(self)
+        largest = numbers.minimum(2 * self.max_num_seqs, self.max_num_batched_tokens)
+        return numbers.where(self.enforce_eager, -1, numbers.minimum(largest, LARGEST_GRAPH_TOKENS))
 
 
 def _graph_tokens(tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:

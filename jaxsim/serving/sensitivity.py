@@ -8,6 +8,7 @@ import jax
 from jaxtyping import Array
 
 from jaxsim.costs import Calibration
+from jaxsim.costs.calibration import REGIME_FIELDS
 from jaxsim.serving.deployment import Deployment
 from jaxsim.serving.derivative import log_rows_for
 from jaxsim.serving.disaggregation import PREFIXES, Disaggregated
@@ -24,7 +25,7 @@ def inputs_of(deployment: Deployment | Disaggregated) -> list[str]:
     pools = deployment.pools
     talks = any(pool.shard.parallelism.gpus > 1 for pool in pools)
     spans = len(pools) > 1 or any(pool.shard.parallelism.gpus > pool.fabric.hb_domain_size for pool in pools)
-    unused = [] if any(pool.model.experts for pool in pools) else ["moe"]
+    unused = [*REGIME_FIELDS] + ([] if any(pool.model.experts for pool in pools) else ["moe"])
     unused += [] if talks else ["collective_latency", "collective_bandwidth"]
     terms = (field.name for field in dataclasses.fields(Calibration) if field.name not in unused)
     return [

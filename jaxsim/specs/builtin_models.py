@@ -13,6 +13,7 @@ from jaxsim.specs.names import suggest
 _QWEN3_32B = ModelShape("Qwen3-32B", 64, 5120, 64, 8, 128, 25600, 151936, 40960, qk_norm=True)
 _QWEN3_30B = ModelShape("Qwen3-30B-A3B", 48, 2048, 32, 4, 128, 768, 151936, 40960, 128, 8, qk_norm=True)
 _QWEN3_235B = ModelShape("Qwen3-235B-A22B", 94, 4096, 64, 4, 128, 1536, 151936, 40960, 128, 8, qk_norm=True)
+_MINIMAX = ModelShape("MiniMax-M2.5", 62, 3072, 48, 8, 128, 1536, 200064, 196608, 256, 8)
 _DEEPSEEK = replace(
     ModelShape("DeepSeek-R1", 61, 7168, 128, 128, 128, 2048, 129280, 163840, 256, 8),
     shared_intermediate_size=2048,
@@ -34,7 +35,7 @@ BUILTIN_MODELS = (
     replace(_QWEN3_30B, name="Qwen3-30B-A3B-Instruct-2507", max_model_len=262144),
     _QWEN3_235B,
     replace(_QWEN3_235B, name="Qwen3-235B-A22B-FP8").quantized("fp8_block"),
-    ModelShape("MiniMax-M2.5", 62, 3072, 48, 8, 128, 1536, 200064, 196608, 256, 8, qk_norm=True).quantized("fp8_block"),
+    replace(_MINIMAX, qk_norm=True, qk_norm_across_heads=True).quantized("fp8_block"),
     _DEEPSEEK.quantized("fp8_block"),
     replace(
         _DEEPSEEK,

@@ -36,6 +36,7 @@ class ModelShape:
     experts_per_token: int = 0
     tied_embeddings: bool = False
     qk_norm: bool = False
+    qk_norm_across_heads: bool = False  # So its sums cross the GPUs that share the heads.
     attention_sinks: bool = False
     shared_intermediate_size: int = 0  # Of all the shared experts of a layer together.
     dense_layers: int = 0  # The layers of an MoE model that have a plain MLP,

@@ -105,6 +105,7 @@ def _shape(name: str, config: Config) -> ModelShape:
         max_model_len=_max_model_len(config),
         tied_embeddings=bool(config.get("tie_word_embeddings")),
         qk_norm=bool(config.get("use_qk_norm", config["model_type"] in _WITH_QK_NORM)),
+        qk_norm_across_heads=config["model_type"] == "minimax_m2",
         attention_sinks=config["model_type"] == "gpt_oss",
         kv_lora_rank=latent,
         q_lora_rank=config.get("q_lora_rank", 0) if latent else 0,

@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxsim.costs.derived import Decodes, SeparateMixed, UnequalDecodes, UnpackedMixed
 from jaxsim.costs.monotone import Seconds, Sizes
+from jaxsim.costs.numbers import as_float, library
 from jaxsim.costs.pack import AttentionShape, GpuPack, MlaShape
 from jaxsim.step.shard import Shard
 
@@ -60,11 +60,11 @@ class Attention:
     @property
     def launch_s(self) -> Float[Array, ""]:
         """What the chunks of a step share."""
-        return jnp.asarray(sum(layers * prefill.launch_s for layers, prefill in self._prefills))
+        return as_float(sum(layers * prefill.launch_s for layers, prefill in self._prefills))
 
     def prefill_s(self, tokens: Sizes, cached: Sizes) -> Seconds:
         """One chunk, with the launch."""
-        return jnp.asarray(sum(layers * prefill(tokens, cached) for layers, prefill in self._prefills))
+        return as_float(sum(layers * prefill(tokens, cached) for layers, prefill in self._prefills))
 
     def by_decodes(self, decodes: Sizes) -> Float[Array, "*rows entries"]:
         """The sliding layers' constant and factor of `window_sum`, then the others' decode and mixed coefficients."""
@@ -74,7 +74,7 @@ class Attention:
             # The longest context is taken to fill the window, which keeps a step affine in it.
             folded = np.array([[1, 0], [0, 1], [self._model.sliding_window, 0]])
             sliding = self._model.sliding_layers * self._windowed.coefficients(decodes) @ folded
-        return jnp.concatenate([sliding, *full], axis=-1)
+        return library(sliding, full).concatenate([sliding, *full], axis=-1)
 
     def by_prefill_tokens(self, tokens: Sizes) -> Float[Array, "*rows 2"]:
         """In a mixed step: seconds for each decode, and the share of the prefill's time."""

@@ -60,6 +60,9 @@ def exchanges(model: ModelShape, parallelism: Parallelism) -> dict[Exchange, Loa
         logit_bytes = GRIDS["sequences"].ends * float(model.vocab_size * BYTES_PER_ELEMENT)
         loads[Exchange("all_reduce", "tokens", "graph_all_reduce", "tensor")] = Load(all_reduces, hidden_bytes)
         loads[Exchange("all_gather", "sequences", "all_gather", "tensor")] = Load(1, logit_bytes)
+        if model.qk_norm_across_heads:  # Two 32-bit sums for each token.
+            sums = Load(model.layers, GRIDS["tokens"].ends * 8.0)
+            loads[Exchange("qk_norm_all_reduce", "tokens", "graph_all_reduce", "tensor")] = sums
         if parted:
             loads[Exchange("all_gather", "tokens", "all_gather", "tensor")] = Load(parted, hidden_bytes)
     if stages > 1:

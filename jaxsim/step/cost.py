@@ -16,6 +16,7 @@ DOUBLINGS = Grid(bits=0, top=2**14)  # Exact for decode and mixed attention, who
 CHUNK_TOKENS = Grid(bits=4, top=2**16, finest_bits=4)  # Any coarser, and the table adds to the fit's error.
 CHUNK_CACHED = Grid(bits=0, top=2**14, finest_bits=4)
 GRIDS = {"tokens": TOKENS, "group_tokens": GROUP_TOKENS, "sequences": SEQUENCES}
+LARGEST_GRAPH_TOKENS = 512
 
 _Size = Int[ArrayLike, ""]
 
@@ -33,6 +34,8 @@ class StepCost(eqx.Module):
     uneven_by_tokens: Float[Array, "token_cells 4"]  # Of `by_tokens` in a pipeline: the experts' part, and the sends.
     by_stage: Float[Array, "most_stages 2"]  # Its share of all layers, and of those with experts.
     ranks: Float[Array, ""]  # That share the experts.
+    eager_s: Float[Array, ""]  # The least that the layers take in a step without a CUDA graph,
+    graph_tokens: Float[Array, ""]  # which is one of more tokens than this.
     front_end_s: Float[Array, ""]  # These two are the `Calibration`'s, for the engine to read.
     front_end_token_s: Float[Array, ""]
 
@@ -45,11 +48,19 @@ class StepCost(eqx.Module):
     def step_s(self, batch: Batch) -> Float[Array, ""]:
         """The step's duration. Without chunks, it is affine in `context_sum` and `context_max`."""
         sequences = batch.decodes + batch.chunks
-        (layers_s,) = TOKENS.look_up(self.by_tokens, batch.padded_tokens)
         (head_s,) = SEQUENCES.look_up(self.by_sequences, sequences)
+        return jnp.where(sequences > 0, self.layers_s(batch) + head_s + self.attention_s(batch), 0.0)
+
+    def layers_s(self, batch: Batch) -> Float[Array, ""]:
+        """`kernels_s`, or the time that the host takes to launch them one by one, if it must and that is longer."""
+        return jnp.maximum(self.kernels_s(batch), jnp.where(batch.padded_tokens > self.graph_tokens, self.eager_s, 0.0))
+
+    def kernels_s(self, batch: Batch) -> Float[Array, ""]:
+        """Of the layers, without their attention."""
+        (kernels_s,) = TOKENS.look_up(self.by_tokens, batch.padded_tokens)
         if batch.group_tokens is not None:
-            layers_s += GROUP_TOKENS.look_up(self.by_group_tokens, batch.group_tokens)[0]
-        return jnp.where(sequences > 0, layers_s + head_s + self.attention_s(batch), 0.0)
+            kernels_s += GROUP_TOKENS.look_up(self.by_group_tokens, batch.group_tokens)[0]
+        return kernels_s
 
     def stages_s(self, batch: Batch, stages: int) -> Float[Array, " stages"]:
         """`step_s` by pipeline stage. The last has the head and the host's time, and the others a send each."""

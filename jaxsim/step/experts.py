@@ -6,6 +6,7 @@ from statistics import NormalDist
 import numpy as np
 
 from jaxsim.costs.monotone import Seconds, Sizes
+from jaxsim.costs.pack.served import served_s
 from jaxsim.specs import ModelShape, Parallelism
 from jaxsim.specs.parallelism import GATHERING, LOW_LATENCY
 from jaxsim.step.shard import Shard
@@ -23,7 +24,7 @@ def experts_s(shard: Shard, group_tokens: Sizes) -> Seconds:
         slices = parallelism.tensor / parallelism.expert_slices
         sizes = busiest_visits(model, parallelism, tokens), most_active_experts(model, parallelism, tokens)
         return rounds * measured(*(slices * size for size in sizes))
-    return rounds * shard.hardware.pack.moe_s(shard.moe_shape, pack_tokens(shard, group_tokens))
+    return rounds * served_s(shard.hardware.pack, shard.moe_shape, pack_tokens(shard, group_tokens))
 
 
 def pack_tokens(shard: Shard, group_tokens: Sizes) -> Sizes:

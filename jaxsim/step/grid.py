@@ -8,6 +8,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxsim.costs.numbers import stack
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -37,7 +39,7 @@ class Grid:
         """Intercepts and slopes, from a function's values at `ends`."""
         first, last = self.ends.reshape(2, -1, *(1,) * (at_ends.ndim - 2))
         slope = (at_ends[1] - at_ends[0]) / np.maximum(last - first, 1)
-        return jnp.stack([at_ends[0] - slope * first, slope])
+        return stack([at_ends[0] - slope * first, slope])
 
     def table(self, at_ends: Float[Array, "2 cells *columns"]) -> Float[Array, "cells entries"]:
         """One row to a cell: the columns' intercepts, then their slopes."""

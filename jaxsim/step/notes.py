@@ -8,7 +8,9 @@ import numpy as np
 from jaxsim.costs import outside_measured_range
 from jaxsim.costs.median_pack import MedianPack
 from jaxsim.costs.pack import COLLECTIVES, GpuPack, spec_sheet
+from jaxsim.costs.pack.served import served_notes
 from jaxsim.costs.pack.shape import Shape
+from jaxsim.costs.servers import MEASURED_KERNELS
 from jaxsim.specs.parallelism import GATHERING
 from jaxsim.step.communication import exchanges
 from jaxsim.step.experts import pack_tokens
@@ -32,10 +34,10 @@ def cost_notes(shard: Shard, context: int = 0, step_tokens: int = 0, sequences: 
     if shard.unmeasured:
         notes += _sources(shard)
         # Under the name of the GPU that was measured, so that `_sources` is not repeated for each operator.
-        if _is_scaled(shard):
+        if is_scaled(shard):
             pack = pack.scaled_to(dataclasses.replace(spec_sheet(shard.hardware.gpu), name=pack.spec.name))
         for shape, sizes in _pack_shapes(shard, context, step_tokens, sequences):
-            notes += pack.notes(shape, **{name: size for name, size in sizes.items() if size})
+            notes += served_notes(pack, shape, **{name: size for name, size in sizes.items() if size})
     else:
         pack = shard.hardware.pack
     return list(dict.fromkeys(notes + _exchange_notes(shard, pack)))
@@ -62,7 +64,8 @@ def _exchange_notes(shard: Shard, pack: GpuPack) -> list[str]:
     return notes
 
 
-def _is_scaled(shard: Shard) -> bool:
+def is_scaled(shard: Shard) -> bool:
+    """Whether the GPU's name or speeds are not those that its pack was measured with."""
     hardware, measured = shard.hardware, shard.hardware.source.spec
     ours = hardware.gpu.name, *jax.device_get((hardware.flops_per_s, hardware.memory_bandwidth_bytes_per_s))
     return hardware.gpu.has_spec_sheet and ours != (measured.name, measured.flops_per_s, measured.hbm_bytes_per_s)
@@ -78,9 +81,10 @@ def _sources(shard: Shard) -> list[str]:
             f"{gpu} has no pack, and its spec sheet names none: each operator takes the median of the built-in packs, "
             f"scaled to that sheet. Further notes are for the nearest, {source}."
         )
-    elif _is_scaled(shard):
+    elif is_scaled(shard):
         notes.append(f"The pack is scaled from {source} to the spec sheet of {gpu}, on which it was not measured.")
-    if kernels.moe is None and shard.model.expert_precision in ("mxfp4", "int4"):
+    is_measured = MEASURED_KERNELS in shard.server_groups
+    if kernels.moe is None and shard.model.expert_precision in ("mxfp4", "int4") and not is_measured:
         notes.append(
             f"{shard.model.expert_precision} experts are priced by kernels that unpack the weights to 16 bits. "
             "A server with another MoE backend can be several times faster."

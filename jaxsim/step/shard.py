@@ -7,6 +7,7 @@ import equinox as eqx
 
 from jaxsim.costs import KernelCosts
 from jaxsim.costs.pack import AttentionShape, GemmShape, MlaShape, MoeShape
+from jaxsim.costs.servers import server_groups
 from jaxsim.specs import BYTES_PER_ELEMENT, Matrix, ModelShape, Parallelism
 from jaxsim.specs.parallelism import GATHERING
 from jaxsim.step.hardware import Hardware
@@ -15,6 +16,9 @@ from jaxsim.topology import Fabric
 # vLLM runs FlashAttention 3 on Hopper and FlashInfer on Blackwell servers. On these families it runs version 2,
 # unless that lacks a feature: an FP8 cache, attention sinks or MLA's decodes.
 _FLASH_ATTENTION_2 = ("ampere", "ada", "blackwell-rtx")
+# A norm whose sums cross GPUs cannot be one kernel. Queries and keys are each cast, squared and averaged, and scaled;
+# one more kernel joins the two averages.
+_SPLIT_NORM_KERNELS = 7
 
 
 class Repeated(NamedTuple):
@@ -63,7 +67,8 @@ class Shard(eqx.Module):
             widths["layernorm"] = 2 * model.layers, norm_width
             if not model.kv_lora_rank:  # MLA's own times include these.
                 widths["rotary_emb"] = model.layers, rotated_width
-                widths |= {"qk_norm": (2 * model.layers, rotated_width / 2)} if model.qk_norm else {}
+                norms = _SPLIT_NORM_KERNELS if model.qk_norm_across_heads and degree > 1 else 2 * model.qk_norm
+                widths |= {"qk_norm": (norms * model.layers, rotated_width / norms)} if norms else {}
         for name, (count, shape) in self.gemms.items():
             if name.endswith("down_proj"):
                 widths[name.replace("down_proj", "act_fn")] = count, 3 * shape.k
@@ -98,6 +103,11 @@ class Shard(eqx.Module):
         model = self.model
         is_plain = model.kv_precision == "bf16" and not (model.attention_sinks or model.kv_lora_rank)
         return is_plain and self.hardware.source.spec.family in _FLASH_ATTENTION_2
+
+    @property
+    def server_groups(self) -> tuple[str, ...]:
+        """Those whose shipped terms apply. A model's own profile takes none: they were fitted over packs."""
+        return () if any(self.kernels.families.values()) else server_groups(self.model, self.hardware.source)
 
     @property
     def unmeasured(self) -> list[str]:

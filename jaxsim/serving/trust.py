@@ -1,0 +1,89 @@
+"""How far to trust a simulation, by what the shipped calibration missed on benchmarks that it had not seen."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsim.costs.servers import MEASURED_KERNELS, ErrorSpread, server_fit
+from jaxsim.serving.deployment import Deployment
+from jaxsim.serving.disaggregation import Disaggregated
+from jaxsim.serving.result import Result
+from jaxsim.step.notes import is_scaled
+
+_LABELS = {"mean_tpot_ms": "mean TPOT", "mean_ttft_ms": "mean TTFT"}
+_FEW_HITS = 0.01
+_SHORTEST_SHARE = 0.8  # Of a benchmark's nominal length.
+
+
+class ExpectedError(NamedTuple):
+    left_out: str | None  # Of each fold: a "deployment", or a whole "model". None if no fold is like this run.
+    errors: dict[str, ErrorSpread]  # By key of the summary.
+    outside: list[str]  # How this run differs from every benchmark.
+
+    def sentences(self) -> list[str]:
+        if self.left_out is None:
+            return [f"Expected error: not cross-validated for {self.outside[0]}. jaxsim validate measures it on a run."]
+        errors = ", ".join(
+            "{} {:.1f}% (p90 {:.0f}%)".format(label, *self.errors[metric]) for metric, label in _LABELS.items()
+        )
+        lines = [f"Expected error: {errors}; the median on real closed-loop servers, each {self.left_out} held out."]
+        return lines + [f"Outside what was measured, so expect more: {'; '.join(self.outside)}."] * bool(self.outside)
+
+    def to_json(self) -> dict[str, Any]:
+        errors = {metric: spread._asdict() for metric, spread in self.errors.items()}
+        return {"left_out": self.left_out, **errors, "outside": self.outside}
+
+
+def expected_error(deployment: Deployment | Disaggregated, result: Result | None = None) -> ExpectedError:
+    """The cross-validated error of mean TTFT and TPOT. With a `result`, its load is checked against the benchmarks'."""
+    fit, pools = server_fit(), deployment.pools
+    if not all(pool.shard.server_groups for pool in pools):
+        return ExpectedError(None, {}, ["a model's own profile"])
+    for pool in pools:
+        shipped = vars(fit.calibration(pool.shard.server_groups))
+        if any(term != shipped[name] for name, term in vars(pool.calibration).items()):
+            return ExpectedError(None, {}, ["a calibration of your own"])
+    left_out = "deployment" if pools[0].model.name in fit.measured["model"] else "model"
+    outside = [phrase for pool in pools for phrase in _of_deployment(pool)]
+    outside += ["separate prefill and decode pools"] * (len(pools) > 1)
+    outside += [] if result is None else _of_load(result)
+    return ExpectedError(left_out, fit.errors[left_out], list(dict.fromkeys(outside)))
+
+
+def _of_deployment(pool: Deployment) -> list[str]:
+    fit, model, gpu, split = server_fit(), pool.model, pool.hardware.gpu, pool.parallelism
+    groups, precision = pool.shard.server_groups, model.expert_precision if model.experts else model.precision
+    kind = f"{precision} {'experts' if model.experts else 'dense layers'}"
+    links = {"hb_bandwidth": gpu.link_bandwidth_bytes_per_s, "hb_latency": gpu.link_latency_s}
+    differs = {
+        f"{gpu.name} (measured: {', '.join(fit.measured['gpu'])})": gpu.name not in fit.measured["gpu"],
+        f"{kind} on this GPU": MEASURED_KERNELS in groups and groups[-1] not in fit.measured["kernels"],
+        "changed GPU speeds": gpu.name in fit.measured["gpu"] and is_scaled(pool.shard),
+        "changed links": split.gpus > 1 and any(pool.numbers[name] != rate for name, rate in links.items()),
+        "an engine across HB domains": split.gpus > pool.fabric.hb_domain_size,
+        "no CUDA graphs": pool.scheduler.enforce_eager,
+        "no async scheduling": not pool.scheduler.async_scheduling,
+    }
+    degrees = {f"{name}_parallel_size": getattr(split, name) for name in ("tensor", "pipeline", "data")}
+    return [phrase for phrase, applies in differs.items() if applies] + _out_of_range(degrees)
+
+
+def _of_load(result: Result) -> list[str]:
+    sizes = {
+        "input_len": round(float(np.mean(np.asarray(result.prompt_tokens)))),
+        "output_len": round(float(np.mean(np.asarray(result.output_tokens)))),
+        "max_concurrency": int(np.max(result.largest.sequences)),
+    }
+    hits = np.max(result.summary["prefix_cache_hit_rate"]) > _FEW_HITS
+    return _out_of_range(sizes) + ["cached prefixes"] * bool(hits)
+
+
+def _out_of_range(sizes: dict[str, int]) -> list[str]:
+    labels = {"input_len": "mean prompt", "output_len": "mean output", "max_concurrency": "largest batch"}
+    phrases = []
+    for name, size in sizes.items():
+        low, high = server_fit().measured[name]
+        if not low * (_SHORTEST_SHARE if name.endswith("_len") else 1) <= size <= high:
+            span = f"{low:,} to {high:,}" if high > low else f"{low:,}"
+            phrases.append(f"{labels.get(name, name)} {size:,} (measured: {span})")
+    return phrases
