@@ -11,6 +11,8 @@ import jaxsim
 from jaxsim.fit import fit_profile
 
 RUNS = {"rtx4090-llama-3.1-8b": "rtx4090", "rtxpro6000-llama-3.1-8b": "rtxpro6000"}
+TWO_GPU_RUN = "rtxpro6000-qwen3-30b-a3b"
+STATED_LINK = {"hb_bandwidth": "16GB/s", "hb_latency": "20us"}  # LLMServingSim's, for that run.
 PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99}
 
 
@@ -33,9 +35,8 @@ def measured_ms(run: Path) -> dict[str, float]:
 def errors_percent(run: Path, **costs) -> dict[str, float]:
     """Signed error of each statistic. `costs` go to `deploy`, beside the settings that the run recorded."""
     meta = json.loads((run / "meta.json").read_text())
-    settings = {
-        name: meta["engine_kwargs"][name] for name in ("max_num_seqs", "max_num_batched_tokens", "max_model_len")
-    }
+    recorded = "max_num_seqs max_num_batched_tokens max_model_len data_parallel_size enable_expert_parallel"
+    settings = {name: value for name, value in meta["engine_kwargs"].items() if name in recorded.split()}
     blocks = meta.get("kv_cache", {}).get("num_gpu_blocks")
     deployment = jaxsim.deploy(meta["model"], **costs, **settings, num_gpu_blocks_override=blocks)
     summary = jaxsim.simulate(deployment, jaxsim.read_trace(run / "trace.jsonl")).summary
@@ -47,10 +48,10 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder that holds profiles/ and serving_runs/")
     data = parser.parse_args().data
     print("| Run | skew.csv | Mean absolute error | Worst |\n| --- | --- | --- | --- |")
-    for name in RUNS:
+    for name in (*RUNS, TWO_GPU_RUN):
         for label, use_skew in {"by default": None, "used": True, "left out": False}.items():
             costs = fit_profile(data / "profiles" / "llmservingsim" / name, use_skew=use_skew)
-            errors = errors_percent(data / "serving_runs" / name, costs=costs)
+            errors = errors_percent(data / "serving_runs" / name, costs=costs, **STATED_LINK)
             worst = max(errors, key=lambda statistic: abs(errors[statistic]))
             print(
                 f"| {name} | {label} | {np.mean(np.abs(list(errors.values()))):.2f}% | {errors[worst]:+.1f}% {worst} |"

@@ -78,6 +78,8 @@ def _log_scale(missed: float, skew: float) -> float:
 
 
 def _expected_most(mean: Sizes, variance: Sizes, gpus: float) -> Sizes:
-    """Of so many normal counts, by Blom's rule. Where any is expected, the most is a whole one at least."""
-    most = mean + NormalDist().inv_cdf((gpus - 3 / 8) / (gpus + 1 / 4)) * np.sqrt(variance)
-    return np.maximum(most, np.minimum(mean * gpus, 1))
+    """Of so many counts: Blom's rule for normal ones, and Cornish and Fisher's term for the long tail of small ones."""
+    deviations = NormalDist().inv_cdf((gpus - 3 / 8) / (gpus + 1 / 4))
+    lean = np.maximum(2 * variance / np.maximum(mean, 1e-300) - 1, 0)  # A count's third cumulant, over its variance.
+    most = mean + deviations * np.sqrt(variance) + max(deviations**2 - 1, 0) / 6 * lean
+    return np.maximum(most, np.minimum(mean * gpus, 1))  # A token that goes anywhere goes whole.
