@@ -83,13 +83,13 @@ def test_a_dense_models_ranks_are_engines_and_those_of_a_mixture_step_together()
         assert pool.room == (8, 8 if expected[1] > 1 else 1)
 
 
-@pytest.mark.parametrize(("gpus", "skew"), list(itertools.product((2, 8, 64), (0.0, 0.5))))
+@pytest.mark.parametrize(("gpus", "skew"), list(itertools.product((2, 8, 64), (0.0, 1.0))))
 def test_the_busiest_gpu_is_as_in_sampled_routing(gpus, skew):
     rng, split = np.random.default_rng(gpus), Parallelism(data=gpus, expert=True, expert_skew=skew)
-    for tokens in (4, 32, 256):
-        popularity = rng.gamma(1 / skew**2, size=(60, 1, 128)) if skew else 1
-        chosen = np.argpartition(rng.exponential(size=(60, tokens, 128)) / popularity, 8)[..., :8]
-        visits = np.stack([np.bincount(draw.ravel(), minlength=128) for draw in chosen]).reshape(60, gpus, -1)
+    for tokens in (8, 32, 128):
+        popularity = rng.gamma(1 / skew**2, size=(200, 1, 128)) if skew else 1
+        chosen = np.argpartition(rng.exponential(size=(200, tokens, 128)) / popularity, 8)[..., :8]
+        visits = np.stack([np.bincount(draw.ravel(), minlength=128) for draw in chosen]).reshape(200, gpus, -1)
         assert busiest_visits(QWEN, split, tokens) == pytest.approx(visits.sum(-1).max(-1).mean(), rel=0.1)
         assert most_active_experts(QWEN, split, tokens) == pytest.approx((visits > 0).sum(-1).max(-1).mean(), rel=0.1)
 
@@ -156,6 +156,16 @@ def test_vllms_all_reduce_is_the_packs_in_a_domain_and_nccls_across():
     np.testing.assert_allclose(ours_s[:, 3], nccl_s[:, 3])
 
 
+def test_a_slower_link_slows_nvlink_in_proportion_and_caps_pcie():
+    def gather_s(gpu, slower=1):
+        fabric = make_fabric(gpu, 2, hb_bandwidth=load_gpu(gpu).link_bandwidth_bytes_per_s / slower, hb_latency=0)
+        return float(jax.jit(collective_s, static_argnums=1)(fabric, "all_gather", 2.0**24, Group(2)))
+
+    assert gather_s("h100", 4) == pytest.approx(4 * gather_s("h100"))
+    assert gather_s("rtxpro6000", 4) == pytest.approx(2**23 / 16e9)
+    assert gather_s("rtxpro6000", 1.5) == gather_s("rtxpro6000") == pytest.approx(2 * gather_s("rtxpro6000", 0.5))
+
+
 def test_serving_and_the_network_take_one_pack_for_a_gpu_without_any():
     ours, theirs = jaxsim.deploy(LLAMA, "rtx4090").fabric, make_fabric(load_gpu("rtx4090"), 8)
     jax.tree.map(np.testing.assert_array_equal, ours.hb_costs, theirs.hb_costs)
@@ -195,7 +205,7 @@ def test_stages_and_operators_each_sum_to_the_step(everything):
     # The first has the dense layers, and the third a layer more. The last has the head and the host in place of a send.
     assert stages_s[0] < stages_s[1] < stages_s[2]
     ends_s = sum(operators_s[name] for name in ("lm_head", "sampler", "host")) - operators_s["pipeline_send"] / 3
-    assert stages_s[3] - stages_s[1] == pytest.approx(ends_s, abs=3e-5)  # Less the gather of the logits.
+    assert stages_s[3] - stages_s[1] == pytest.approx(float(ends_s), abs=3e-5)  # Less the gather of the logits.
 
 
 def test_a_rank_waits_for_the_other_ranks_tokens(everything):

@@ -29,7 +29,9 @@ STEPS = 4000
 def tabulate(model, kernels, degree, hardware, scale, link=None):
     fabric = make_fabric(hardware.gpu, 8)
     fabric = dataclasses.replace(fabric, hb=link or fabric.hb)
-    return step_cost(Shard(model, Parallelism(degree), kernels, hardware, fabric), scale)
+    return step_cost(
+        Shard(model, Parallelism(degree, expert_skew=0 if kernels.moe else None), kernels, hardware, fabric), scale
+    )
 
 
 def from_pack(model, gpu, scale=None, degree=1):

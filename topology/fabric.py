@@ -53,6 +53,9 @@ class Fabric(eqx.Module):
     pipelining: Values = eqx.field(converter=as_float)  # 1: both links work at once, as in NCCL. 0: in turn.
     hb_costs: dict[str, HbCost]  # By collective.
     nic_efficiency: dict[str, Values]  # By collective, and for "send_recv".
+    # The GPU's rated link if it is PCIe, and otherwise 0. What collectives reach there depends more on the host than
+    # on the rating. So a lower `hb` bandwidth is the rate that the host sustains: it caps theirs, without a discount.
+    rated_pcie_bytes_per_s: Values = eqx.field(converter=as_float, default=0.0)
 
     def is_kind(self, name: str) -> Values:
         return self.kind == FABRICS.index(name)
@@ -127,6 +130,7 @@ def make_fabric(
         as_float(pipelined),
         dict(tabulated(Constant(pack))),
         {each: as_float(efficiency) for each, efficiency in NIC_EFFICIENCY.items()},
+        as_float(gpu.link_bandwidth_bytes_per_s * gpu.is_on_pcie),
     )
 
 

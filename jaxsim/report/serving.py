@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxsim.report.deployment import heading, limits_line, price_notes, settings
-from jaxsim.report.document import Block, Headline, Plot, Report, number_table
+from jaxsim.report.document import Block, Headline, Plot, Report, Table, number_table
 from jaxsim.report.latency_plots import plot_elasticities, plot_latencies, plot_phases
 from jaxsim.report.load_plots import plot_replicas, plot_timeline
 from jaxsim.serving import Deployment, Disaggregated, Failure, Result, Slo
@@ -30,6 +30,18 @@ _HEADLINE = {
     "A million tokens": ("usd_per_million_tokens", "${:,.3f}"),
     "Failed requests": ("failed", "{:,}"),
 }
+_BY_GROUP = {
+    "pool": ("pool", ""),
+    "replica": ("rank", ","),
+    "replicas": ("ranks", ","),
+    "requests": ("requests", ","),
+    "output_tokens": ("out tokens", ","),
+    "mean_ttft_ms": ("TTFT ms", ",.1f"),
+    "mean_tpot_ms": ("TPOT ms", ",.2f"),
+    "busy": ("busy", ".0%"),
+    "peak_kv_cache_usage": ("peak KV", ".0%"),
+}
+_MOST_PRINTED_ROWS = 16
 _REMEDIES = {
     Failure.EMPTY: "a prompt or an output of no tokens",
     Failure.TOO_LONG: "prompt and output exceed --max-model-len",
@@ -56,6 +68,9 @@ def serving_report(
         for name, label in _LATENCIES.items()
     }
     blocks: list[Block] = [_headline(summary), *lines, *_totals(summary), number_table("ms", latencies_ms, ",.2f")]
+    for name in ("pools", "replicas") if result.is_cluster else ():
+        if len(summary[name]) > 1 or len(summary["replicas"]) > _MOST_PRINTED_ROWS:
+            blocks.append(_group_table(summary[name], f"By {name[:-1]}"))
     if summary["completed"]:
         blocks += _plots(result, slo)
     if elasticity:
@@ -72,6 +87,7 @@ def serving_summary(
 ) -> dict[str, Any]:
     """Ready for JSON. The plain settings of a disaggregated deployment are its decode pool's."""
     *prefill, last = deployment.pools
+    tables = {"pools": result.pools, "replicas": result.replicas}
     values = {name: value.item() for name, value in jax.device_get(result.summary).items()}
     return {
         **settings(last),
@@ -79,6 +95,7 @@ def serving_summary(
         "request_goodput": None,
         **{name: None if math.isinf(value) else value for name, value in values.items()},
         "failures": result.failures(),
+        **({name: table().to_dict("records") for name, table in tables.items()} if result.is_cluster else {}),
         "notes": [*deployment.notes(result), *price_notes(deployment)],
         **({} if elasticity is None else {"elasticity": elasticity}),
     }
@@ -102,6 +119,12 @@ def _plots(result: Result, slo: Slo | None) -> list[Block]:
         ),
     ]
     return plots + [Plot("Load by replica", lambda: plot_replicas(result))] * result.is_cluster
+
+
+def _group_table(groups: list[dict[str, Any]], title: str) -> Table:
+    columns = {name: column for name, column in _BY_GROUP.items() if name in groups[0]}
+    rows = [[format(group[name], style) for name, (_, style) in columns.items()] for group in groups]
+    return Table([label for label, _ in columns.values()], rows, title, page_only=len(rows) > _MOST_PRINTED_ROWS)
 
 
 def _totals(summary: dict[str, Any]) -> list[str]:

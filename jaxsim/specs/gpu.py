@@ -9,6 +9,7 @@ from jaxsim.specs.units import GIB
 # Per hop. Vendors publish no latencies, so these are assumptions.
 NVLINK_LATENCY_S = 2e-6
 PCIE_LATENCY_S = 5e-6
+_FASTEST_PCIE_BYTES_PER_S = 128e9  # Generation 6, with 16 lanes.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Gpu:
             if name not in ("name", "pack") and not (0 < value < math.inf or (value == 0 and name not in positive)):
                 least = "above" if name in positive else "of at least"
                 raise InputError(f"GPU {self.name}: {name} is {value}; give a finite number {least} 0.")
+
+    @property
+    def is_on_pcie(self) -> bool:
+        return self.link_bandwidth_bytes_per_s <= _FASTEST_PCIE_BYTES_PER_S
 
     @property
     def has_spec_sheet(self) -> bool:

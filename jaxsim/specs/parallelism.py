@@ -13,7 +13,7 @@ ALL2ALL_BACKENDS = GATHERING, LOW_LATENCY, HIGH_THROUGHPUT
 MAX_STAGES = 64
 _MAX_DEGREE = 16_384
 _MAX_SKEW = 10
-_ALL_TO_ALL_SKEW = 1.0  # An assumption: experts as unequally popular as draws from an exponential.
+_USUAL_SKEW = 1.0  # An assumption: experts as unequally popular as draws from an exponential.
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Parallelism:
     data: int = 1
     expert: bool = False
     all2all_backend: str = GATHERING
-    # The standard deviation of the experts' popularity, over its mean. None keeps the routing that was profiled.
+    # The standard deviation of the experts' popularity, over its mean. None is for the usual one.
     expert_skew: float | None = None
 
     def __post_init__(self) -> None:
@@ -60,9 +60,8 @@ class Parallelism:
 
     @property
     def skew(self) -> float:
-        """For what no measured routing covers."""
-        usual = 0.0 if self.all2all_backend == GATHERING else _ALL_TO_ALL_SKEW
-        return usual if self.expert_skew is None else self.expert_skew
+        """For all but a pack's rows, which were measured under a routing of their own."""
+        return _USUAL_SKEW if self.expert_skew is None else self.expert_skew
 
     def of_one_engine(self, model: ModelShape) -> "Parallelism":
         """Ranks that share experts step together. A dense model's are independent engines."""

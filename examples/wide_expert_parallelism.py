@@ -1,0 +1,43 @@
+"""DeepSeek-R1 with its experts over 64 GPUs: what HB-domain size and the spine do to goodput and cost."""
+
+import jax
+import numpy as np
+
+import jaxsim
+from jaxsim.topology import FABRICS
+
+INPUTS = {"hb_domain_size": "K", "hb_bandwidth": "HB", "nic_bandwidth": "NIC"}
+
+deployment = jaxsim.deploy(
+    "DeepSeek-R1",
+    "gb200",
+    data_parallel_size=64,
+    enable_expert_parallel=True,
+    all2all_backend="deepep_low_latency",
+    max_num_seqs=128,
+    max_num_batched_tokens=256,
+    nic_bandwidth="400Gb/s",
+    cluster_gpus=4608,  # It pays for its share of a network this large.
+)
+workload = jaxsim.generate(12_000, input_len=256, output_len=512, range_ratio=0.5).closed_loop(4096)
+slo = jaxsim.Slo(tpot_s=0.12)
+
+
+def outcome(inputs, fabric):
+    summary = jaxsim.simulate(deployment.replace(fabric=fabric, **inputs), workload, slo).summary
+    values = {name: summary[name] for name in ("request_goodput", "usd_per_million_tokens")}
+    return values, summary
+
+
+with_slopes = jax.jit(jax.jacfwd(outcome, has_aux=True))
+
+by_input = [f"{what} by {label}" for what in ("Goodput", "$/M") for label in INPUTS.values()]
+print("| K | Fabric | Goodput, requests/s | Mean TPOT, ms | $/h | $/M tokens |", " | ".join(by_input), "|")
+print("| --- " * 12 + "|")
+for domain in (8, 16, 32, 64, 72):
+    for fabric in ("rail-only", "clos"):
+        inputs = {name: deployment.numbers[name] for name in INPUTS} | {"hb_domain_size": np.array(domain, float)}
+        slopes, summary = jax.device_get(with_slopes(inputs, FABRICS.index(fabric)))
+        row = "{request_goodput:.1f} | {mean_tpot_ms:.1f} | {usd_per_hour:.0f} | {usd_per_million_tokens:.2f}"
+        elasticities = (slopes[name][each] * inputs[each] / summary[name] for name in slopes for each in INPUTS)
+        print(f"| {domain} | {fabric} | {row.format(**summary)} |", *(f"{value:+z.2f} |" for value in elasticities))
