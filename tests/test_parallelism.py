@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from layouts import outcomes
+from serving_accuracy import STATED_LINK, TWO_GPU_RUN, errors_percent
 
 import jaxsim
 from jaxsim.costs import Calibration
@@ -80,7 +82,7 @@ def test_a_dense_models_ranks_are_engines_and_those_of_a_mixture_step_together()
         deployment = jaxsim.deploy(model, "rtxpro6000", data_parallel_size=2, replicas=3)
         (pool,) = jax.eval_shape(lambda deployment=deployment: deployment.cluster()).pools
         assert (deployment.gpus, deployment.shard.parallelism.data) == (6, expected[1])
-        assert pool.room == (8, 8 if expected[1] > 1 else 1)
+        assert pool.room[:2] == (8, 8 if expected[1] > 1 else 1)
 
 
 @pytest.mark.parametrize(("gpus", "skew"), list(itertools.product((2, 8, 64), (0.0, 1.0))))
@@ -198,14 +200,17 @@ def everything():
 
 def test_stages_and_operators_each_sum_to_the_step(everything):
     cost = everything.step_cost()
-    batch = uniform_batch(cost, 0, 32, 4000, 480, 1000)
-    stages_s, operators_s = jax.jit(lambda: cost.stages_s(batch, 4))(), everything.breakdown(32, 4000, 480, 1000)
+    batch = uniform_batch(cost, 0, 31, 4000, 481, 1000)
+    stages_s, operators_s = jax.jit(lambda: cost.stages_s(batch, 4))(), everything.breakdown(31, 4000, 481, 1000)
     step_s = float(jax.jit(lambda: cost.step_s(batch))())
     assert (float(stages_s.sum()), float(sum(operators_s.values()))) == pytest.approx((step_s, step_s))
     # The first has the dense layers, and the third a layer more. The last has the head and the host in place of a send.
     assert stages_s[0] < stages_s[1] < stages_s[2]
     ends_s = sum(operators_s[name] for name in ("lm_head", "sampler", "host")) - operators_s["pipeline_send"] / 3
-    assert stages_s[3] - stages_s[1] == pytest.approx(float(ends_s), abs=3e-5)  # Less the gather of the logits.
+    logits_s = jax.jit(collective_s, static_argnums=1)(
+        everything.fabric, "all_gather", 32 * R1.vocab_size * 2, Group(4)
+    )
+    assert stages_s[3] - stages_s[1] == pytest.approx(float(ends_s + logits_s))
 
 
 def test_a_rank_waits_for_the_other_ranks_tokens(everything):
@@ -233,3 +238,30 @@ def test_exchanges_have_the_slopes_of_their_times_on_every_fabric(backend):
         )
         assert slopes == pytest.approx((high - low) / 0.04, abs=0.01)
         assert slopes[1] + slopes[2] < -0.5
+
+
+def test_a_larger_domain_helps_up_to_the_size_of_the_group_on_every_fabric():
+    def time_s(domain, kind):
+        fabric = dataclasses.replace(make_fabric("gb200", 4608), hb_domain_size=domain, kind=kind)
+        return dispatch_s(fabric, 1e6, 8, nested_groups([64], domain)[0], merged=False)
+
+    by_design = jax.vmap(jax.vmap(jax.grad(time_s), (0, None)), (None, 0))
+    slopes = np.asarray(jax.jit(by_design)(jnp.array([8.0, 32, 64, 72]), jnp.arange(3)))
+    assert (slopes[:, :3] < 0).all()
+    assert (slopes[:, 3] == 0).all()
+    np.testing.assert_allclose(slopes[1:, :2], slopes[[0, 0], :2], rtol=0.05)
+
+
+def test_the_two_gpu_run_is_predicted_better_than_by_its_authors(shared_data):
+    errors = errors_percent(shared_data / "serving_runs" / TWO_GPU_RUN, gpu="rtxpro6000", **STATED_LINK)
+    percents = np.abs(list(errors.values()))
+    assert percents.mean() < 6.04  # LLMServingSim's.
+    assert percents.max() < 20
+
+
+def test_ranks_that_share_experts_serve_every_request(shared_data):
+    workload = jaxsim.read_trace(shared_data / "serving_runs" / TWO_GPU_RUN / "trace.jsonl")  # Compiled above.
+    grid = {"data_parallel_size": (2, 5, 8), "enable_expert_parallel": (False, True)}
+    found = outcomes(QWEN, workload, grid, gpu="rtxpro6000", hb_domain_size=4)
+    assert "cannot be sliced evenly" in found.pop((5, False))
+    assert set(found.values()) == {"ended"}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import ArrayLike
 
 from jaxsim.costs.pack.collective import COLLECTIVES, ring_share
@@ -87,7 +88,7 @@ def dispatch_s(fabric: Fabric, token_bytes: ArrayLike, choices: ArrayLike, group
         hb_s = (hb_share + forwarded * nic_copies / copies) * copies_s
         nic_s = _nic_s(fabric, _ONE_SIDED, nic_copies * token_bytes, leaving)
         latency_s = hb_latency_s + spans * (fabric.nic.latency_s + forwarded * fabric.hb.latency_s)
-        return (1 + merged) * latency_s + _blend(hb_s + nic_s, jnp.maximum(hb_s, nic_s), fabric.pipelining)
+        return (1 + merged) * latency_s + _blend(hb_s + nic_s, jnp.maximum(hb_s, nic_s), fabric.pipelining * spans)
 
     return _best_route_s(fabric, routed_s, cross_rail, _leaving_for_all(fabric, group))
 
@@ -179,6 +180,8 @@ def _best_route_s(fabric: Fabric, routed_s: _Routed, cross_rail: Values, leaving
 
 def _nic_s(fabric: Fabric, kind: str, sent_bytes: Values, leaving: Values) -> Values:
     """The NIC's time, or the leaf's uplinks' if they take longer over the share that leaves it."""
+    # Uplinks that do not block are exactly full when all leaves, and that tie must not give `leaving` a slope.
+    leaving = jnp.where(fabric.oversubscription > 1, leaving, lax.stop_gradient(leaving))
     uplink_load = leaving * fabric.oversubscription * fabric.has_uplinks
     s_per_byte = 1 / (fabric.nic.bandwidth_bytes_per_s * fabric.nic_efficiency[kind])
     return sent_bytes * s_per_byte * jnp.where(uplink_load >= 1, uplink_load, 1)
