@@ -83,12 +83,14 @@ def dispatch_s(fabric: Fabric, token_bytes: ArrayLike, choices: ArrayLike, group
         nic_copies = copies * (1 - group.evenness / domains)
     copies_s, spans = _hb_tensor_s(fabric, kind, copies * token_bytes, local), _is_several(domains)
     hb_latency_s = _hb_latency_s(fabric, kind, jnp.minimum(group.size, 2))
+    # Between one domain and two it eases in, so that a relaxed group never gains by spilling onto idle NICs.
+    overlap = fabric.pipelining * spans * (2 - spans)
 
     def routed_s(forwarded: Values, leaving: Values) -> Values:
         hb_s = (hb_share + forwarded * nic_copies / copies) * copies_s
         nic_s = _nic_s(fabric, _ONE_SIDED, nic_copies * token_bytes, leaving)
         latency_s = hb_latency_s + spans * (fabric.nic.latency_s + forwarded * fabric.hb.latency_s)
-        return (1 + merged) * latency_s + _blend(hb_s + nic_s, jnp.maximum(hb_s, nic_s), fabric.pipelining * spans)
+        return (1 + merged) * latency_s + _blend(hb_s + nic_s, jnp.maximum(hb_s, nic_s), overlap)
 
     return _best_route_s(fabric, routed_s, cross_rail, _leaving_for_all(fabric, group))
 
