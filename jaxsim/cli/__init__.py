@@ -17,10 +17,12 @@ from jaxsim.errors import InputError
 # A command is the function NAME in jaxsim/cli/NAME.py, which is imported only to run it.
 COMMANDS = {
     "simulate": "Predict a deployment's latencies and throughput under a load.",
+    "capacity": "Find the highest rate that keeps the SLOs, or the fewest GPUs for a rate.",
     "step": "Break one engine step's time down by operator.",
     "train": "Time a training iteration, and search its layouts.",
     "network": "Compare the cost and power of rail-only and Clos networks.",
     "sweep": "Simulate a grid or samples of designs, to Parquet or CSV.",
+    "optimize": "Find the best design of a study, or its Pareto front.",
     "fit": "Fit a cost file to kernel profiles.",
     "validate": "Compare predictions with measured runs.",
     "calibrate": "Fit a cost file to measured runs, end to end.",

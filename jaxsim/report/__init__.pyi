@@ -1,4 +1,6 @@
 from .calibration import calibration_report as calibration_report
+from .capacity import capacity_report as capacity_report
+from .capacity import sizing_report as sizing_report
 from .document import Report as Report
 from .fit import fit_report as fit_report
 from .latency_plots import plot_elasticities as plot_elasticities
@@ -8,6 +10,7 @@ from .load_plots import plot_replicas as plot_replicas
 from .load_plots import plot_timeline as plot_timeline
 from .network import network_report as network_report
 from .perfetto import write_perfetto as write_perfetto
+from .search import search_report as search_report
 from .serving import serving_report as serving_report
 from .step import step_report as step_report
 from .sweep import sweep_report as sweep_report

@@ -7,14 +7,9 @@ from typing import Any
 import pandas as pd
 
 from jaxsim.report.document import Block, Headline, Report, Table
+from jaxsim.report.quantities import SHOWN, cell, heading
 from jaxsim.search import Study
-from jaxsim.specs.units import GIB
 
-_SHOWN = {
-    "serving": ("output_throughput", "request_goodput", "p99_ttft_ms", "p99_tpot_ms", "usd_per_million_tokens"),
-    "training": ("iteration_s", "mfu", "memory_gib", "network_cost_usd"),
-}
-_UNITS = {"bandwidth": (1e9, "GB/s"), "latency": (1e-6, "us"), "memory": (GIB, "GiB")}
 _MOST_REASONS = 5
 
 
@@ -39,11 +34,11 @@ def sweep_report(
     counts = {name.title(): f"{summary[name]:,}" for name in ("designs", "valid", "feasible")}
     blocks: list[Block] = [Headline(counts)]
     if len(best):
-        named = [*study.variables, *(goal.metric for goal in goals), *study.constraints, *_SHOWN[study.kind]]
+        named = [*study.variables, *(goal.metric for goal in goals), *study.constraints, *SHOWN[study.kind]]
         shown = [name for name in dict.fromkeys(named + ["feasible"] * bool(study.constraints)) if name in table]
         title = f"The best {len(best):,} by {goals[0].metric}" if goals else f"The first {len(best):,} that are valid"
-        cells = [[_cell(name, row[name]) for name in shown] for row in summary["top"]]
-        blocks.append(Table([_heading(name) for name in shown], cells, title, text_columns=0))
+        cells = [[cell(name, row[name]) for name in shown] for row in summary["top"]]
+        blocks.append(Table([heading(name) for name in shown], cells, title, text_columns=0))
     blocks += [f"{count:,} invalid: {reason}" for reason, count in reasons.head(_MOST_REASONS).items()]
     if len(reasons) > _MOST_REASONS:
         blocks.append(f"{reasons.iloc[_MOST_REASONS:].sum():,} invalid for other reasons.")
@@ -63,17 +58,3 @@ def _records(table: pd.DataFrame, study: Study) -> list[dict[Any, Any]]:
         return value
 
     return [{name: plain(name, value) for name, value in row.items()} for row in table.to_dict("records")]
-
-
-def _heading(name: str) -> str:
-    _, unit = _UNITS.get(name.rpartition("_")[2], (1, ""))
-    return "\n".join([*name.split("_"), unit]).strip()
-
-
-def _cell(name: str, value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if not isinstance(value, int | float):
-        return value or ""
-    value /= _UNITS.get(name.rpartition("_")[2], (1, ""))[0]
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"

@@ -63,6 +63,11 @@ class Evaluator:
         """The deployment, workload and SLO; or the job, the given fields of its layout, and the prices."""
         return self._designs.build(design)
 
+    def call(self, design: Mapping[str, Any]) -> tuple[Any, tuple[Any, ...]]:
+        """For a serving design, the pure function that gives its metrics, and its arguments."""
+        assert isinstance(self._designs, ServingDesigns)
+        return self._designs.call(design)
+
     def _evaluate(self, designs: Columns, count: int) -> tuple[Columns, Outcomes, np.ndarray]:
         if count and (missing := [name for name in self.study.variables if name not in designs]):
             raise InputError(f"The designs lack {', '.join(missing)}. Give a value for each variable of the study.")

@@ -103,6 +103,12 @@ def tables_of(job: Job, splits: Int[np.ndarray, "4 splits"]) -> Float[np.ndarray
     return np.array(np.broadcast_arrays(*sizes, *kernel_times(job, Split(*splits), sizes)))
 
 
+def blanked(job: Job) -> Job:
+    """Without what tables and networks hold, so that every GPU, cluster size and batch size shares one compilation."""
+    recipe = dataclasses.replace(job.recipe, global_batch_size=1, gpu_memory_utilization=1.0)
+    return dataclasses.replace(job, recipe=recipe, gpus=0, hardware=None)  # type: ignore[arg-type]
+
+
 def fastest_layouts(
     job: Job,
     candidates: Candidates,
@@ -129,10 +135,8 @@ def fastest_layouts(
             numbers.take(design[part], axis=1),
         )
 
-    # What the rows already hold is blanked, so that every GPU, cluster size and batch size shares one compilation.
-    recipe = dataclasses.replace(job.recipe, global_batch_size=1, gpu_memory_utilization=1.0)
-    shared = dataclasses.replace(job, recipe=recipe, gpus=0, hardware=None)  # type: ignore[arg-type]
-    rank, variant, time_s, memory_bytes = over_rows(_best_variants, (shared, _Constants(constants)), rows, len(design))
+    shared = blanked(job), _Constants(constants)
+    rank, variant, time_s, memory_bytes = over_rows(_best_variants, shared, rows, len(design))
 
     # As in `search`, a tie goes to the first variant and then to the first plan.
     order = rank.astype(np.float32).view(np.int32).astype(int) << 32 | variant.astype(int) << 24 | place

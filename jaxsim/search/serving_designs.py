@@ -8,18 +8,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsim.errors import InputError
 from jaxsim.kernel.launch import batches_in_lockstep
+from jaxsim.search.at_capacity import TOO_SHORT, is_at_capacity, promises_in, rate_limits, summary_at_capacity
 from jaxsim.search.batches import in_batches, lanes_for
 from jaxsim.search.devices import cores
 from jaxsim.search.outcomes import Columns, Outcomes
 from jaxsim.search.settings import LOAD, SETTINGS, SPEC, Settings, check_spec, flag, gpu_of, spec_fields
 from jaxsim.search.study import Study
 from jaxsim.serving import Deployment, Failure, serve
+from jaxsim.serving.capacity import check_open_loop
 from jaxsim.serving.cluster import Cluster
 from jaxsim.serving.flags import pool_of, pooled
 from jaxsim.serving.load import slo_of, trace_of, workload_of
+from jaxsim.serving.promises import Promises
 from jaxsim.serving.settings import replaced
 from jaxsim.serving.statistics import Slo, Summary, ratio
 from jaxsim.serving.upkeep import Upkeep, upkeep_summary
@@ -28,7 +32,7 @@ from jaxsim.workload import Workload
 _OF_TRACE = ("trace_block_size", "trace_columns", "trace_time_unit", "request_rate")
 _LATENCIES = ("ttft", "tpot", "itl", "e2el")
 _PACE = ("rate_scale", "max_concurrency")
-_DEPLOYED = SETTINGS["serving"].keys() - {*LOAD, "goodput"}
+_DEPLOYED = SETTINGS["serving"].keys() - {*LOAD, "goodput", "at_capacity"}
 _Key = tuple[tuple[str, Any], ...]
 
 
@@ -41,10 +45,13 @@ def with_ratios(summary: Summary) -> Summary:
     return summary | ratios
 
 
-def _metrics(cluster: Cluster, upkeep: Upkeep, workload: Workload, slo: Slo | None) -> Summary:
-    result = serve(cluster, workload, slo)
-    summary = with_ratios(result.summary | upkeep_summary(upkeep, result.summary["output_throughput"]))
-    return summary | {"failures": jnp.bincount(result.failure, length=len(Failure))}
+def _metrics(cluster: Cluster, upkeep: Upkeep, workload: Workload, slo: Slo | Promises | None) -> Summary:
+    if isinstance(slo, Promises):
+        summary = summary_at_capacity(cluster, upkeep, workload, slo)
+    else:  # A derivative only steers a search here, so one whose log overflows must not end it.
+        result = serve(cluster, workload, slo, may_overflow=False)
+        summary = result.summary | {"failures": jnp.bincount(result.failure, length=len(Failure))}
+    return with_ratios(summary | upkeep_summary(upkeep, summary["output_throughput"]))
 
 
 def _pool_of(settings: Settings) -> Deployment:
@@ -78,6 +85,7 @@ class ServingDesigns:
         self.study, self.lanes = study, lanes_for(expected)
         self.least = max(cores(), jax.local_device_count() * (self.lanes if batches_in_lockstep() else 1))
         self.most = max(512 * cores(), 4 * self.least)
+        self._rate_limits = rate_limits(study) if is_at_capacity(study) else None
         self._deployment = functools.lru_cache(4096)(self._new_deployment)
         self._cluster = functools.lru_cache(1024)(self._new_cluster)
         self._trace = functools.cache(trace_of)
@@ -102,18 +110,28 @@ class ServingDesigns:
                     f"{failures[cause]:,} as {cause.reason}" for cause in Failure if cause and failures[cause]
                 ]:
                     outcomes.refuse([row], f"Requests failed: {', '.join(causes)}.")
+            if "is_steady" in metrics:
+                outcomes.refuse(np.array(index)[~metrics.pop("is_steady")], TOO_SHORT)
             outcomes.record(index, {name: metrics[name] for name in sorted(metrics, key=_place)})
         return outcomes
 
     def build(self, design: Mapping[str, Any]) -> tuple[Any, Workload, Slo | None]:
         return self._deployment(_key(design, self._engine)), *self._load_of(design)
 
+    def call(self, design: Mapping[str, Any]) -> tuple[Any, tuple[Any, ...]]:
+        """The pure function that gives a design's metrics, and its arguments."""
+        tables, (workload, slo) = self._cluster(_key(design, self._engine)), self._load_of(design)
+        if self._rate_limits is None:
+            return _metrics, (*tables, workload, slo)
+        check_open_loop(workload)
+        return _metrics, (*tables, workload, promises_in(self._rate_limits, slo))
+
     def _calls(self, designs: Columns, outcomes: Outcomes) -> Iterator[tuple[int, Any]]:
         columns = {name: values.tolist() for name, values in designs.items()}
         for row in range(len(outcomes.reasons)):
             design = {name: values[row] for name, values in columns.items()}
             try:
-                yield row, (*self._cluster(_key(design, self._engine)), *self._load_of(design))
+                yield row, self.call(design)[1]
             except InputError as error:
                 outcomes.refuse([row], str(error))
 
@@ -131,6 +149,8 @@ class ServingDesigns:
 
     def _new_requests(self, key: _Key) -> Workload:
         load = self.study.settings(dict(key), LOAD.keys() - _PACE)
+        if self._rate_limits is not None and "trace" not in load:
+            load.setdefault("request_rate", 1.0)
         if isinstance(load.get("trace"), Path):
             load["trace"] = self._trace(load["trace"], *(load.pop(name, None) for name in _OF_TRACE))
         return workload_of(**load)

@@ -72,7 +72,7 @@ _LAYOUT = dict.fromkeys(LAYOUT_FIELDS, Setting(int)) | {"recompute": Setting(str
 
 _POOLS = {prefix + name: setting for prefix in PREFIXES for name, setting in POOL.items() if name != "model"}
 SETTINGS: dict[Kind, dict[str, Setting]] = {
-    "serving": POOL | LOAD | {"goodput": Setting(str)} | _POOLS,
+    "serving": POOL | LOAD | {"goodput": Setting(str), "at_capacity": Setting(bool)} | _POOLS,
     "training": JOB | _LAYOUT | SPEC | PRICES,
 }
 _ALIASES = {

@@ -76,7 +76,11 @@ GPT_MODELS = tuple(
     for size, (layers, h, a) in _GPT_SIZES.items()
 )
 _UNSUPPORTED = {"Qwen3.5-397B-A17B": "linear attention"}
-_PUBLISHERS = ("meta-llama", "mistralai", "qwen", "deepseek-ai", "moonshotai", "minimaxai", "openai")
+_PUBLISHER_OF = {  # By the start of a model's name.
+    **{"Meta-Llama": "meta-llama", "Mixtral": "mistralai", "Qwen": "Qwen", "DeepSeek": "deepseek-ai"},
+    **{"Kimi": "moonshotai", "MiniMax": "MiniMaxAI", "gpt-oss": "openai"},
+}
+_PUBLISHERS = [publisher.lower() for publisher in _PUBLISHER_OF.values()]
 
 
 def load_model(name_or_path: str | Path) -> ModelShape:
@@ -109,6 +113,15 @@ def load_model(name_or_path: str | Path) -> ModelShape:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"Cannot fetch the config.json of {name!r} from Hugging Face ({reason}). {remedy}") from error
     return read_config(Path(config), name)
+
+
+def hub_id(name: str) -> str:
+    """A built-in model's bare name as Hugging Face has it. Any other name is kept."""
+    for model in BUILTIN_MODELS:
+        if "/" not in name and _key(model.name) == _key(name):
+            publisher = next(each for start, each in _PUBLISHER_OF.items() if model.name.startswith(start))
+            return f"{publisher}/{(name if 'instruct' in name.lower() else model.name).removeprefix('Meta-')}"
+    return name
 
 
 def _key(name: str) -> str:

@@ -142,8 +142,8 @@ def checked_layouts(job: Job, layout: Layout) -> Layout:
 
 def _placements(job: Job) -> Iterator[_Choice]:
     """A relaxed domain is filled as far as equal domains allow."""
-    domain = max(size for size in _divisors(job.gpus) if size <= float(job.fabric.hb_domain_size))
-    members, placing = _divisors(domain), f"the groups' members in an HB domain must divide them and fill its {domain}"
+    domain = max(size for size in divisors(job.gpus) if size <= float(job.fabric.hb_domain_size))
+    members, placing = divisors(domain), f"the groups' members in an HB domain must divide them and fill its {domain}"
     yield _Choice("tp_hb", members, lambda x: x.tp % x.tp_hb == 0, placing)
     yield _Choice("cp_hb", members, lambda x: np.gcd(x.cp, domain // x.tp_hb) % x.cp_hb == 0, placing)
     yield _Choice("pp_hb", members, lambda x: np.gcd(x.pp, domain // (x.tp_hb * x.cp_hb)) % x.pp_hb == 0, placing)
@@ -158,7 +158,7 @@ def _placements(job: Job) -> Iterator[_Choice]:
 def _choices(job: Job, sequence_parallel: bool, placements: Iterable[_Choice] = ()) -> Iterator[_Choice]:
     model, recipe, gpus = job.model, job.recipe, job.gpus
     length, batch, is_flash = recipe.seq_length, recipe.global_batch_size, recipe.attention == "flash"
-    degrees = _divisors(gpus)
+    degrees = divisors(gpus)
 
     splits = model.tensor_parallel_sizes if job.assumptions.whole_heads else degrees
     yield _Choice("tp", splits, lambda x: gpus % x.tp == 0, "TP must divide the GPUs, the heads and the MLP")
@@ -185,19 +185,19 @@ def _choices(job: Job, sequence_parallel: bool, placements: Iterable[_Choice] = 
     yield from placements
     yield _Choice(
         "ep",
-        _divisors(max(model.experts, 1)),
+        divisors(max(model.experts, 1)),
         lambda x: (x.dp % x.ep == 0) & ((x.ep % x.dp_hb == 0) | (x.dp_hb % x.ep == 0)),
         "EP must divide the experts and DP",
     )
     yield _Choice(
         "micro_batch_size",
-        _divisors(batch),
+        divisors(batch),
         lambda x: batch // x.dp % x.micro_batch_size == 0,
         "it must divide DP's share",
     )
     yield _Choice(
         "interleave",
-        sorted({chunks for pp in degrees for chunks in _divisors(-(-model.layers // pp))}),
+        sorted({chunks for pp in degrees for chunks in divisors(-(-model.layers // pp))}),
         lambda x: (
             (x.interleave == 1)
             | (
@@ -222,7 +222,7 @@ def _fills(job: Job, pp: np.ndarray) -> np.ndarray:
     return (spare <= 2 * -(-layers // pp)) if job.assumptions.uneven_stages else (spare == 0)
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
     return sorted({*small, *(number // each for each in small)})
 

@@ -1,0 +1,65 @@
+"""Other optimisers, on the same evaluator and the same levels of each variable as `jaxsim.optimize`."""
+
+import numpy as np
+import optax
+import optuna
+
+from jaxsim.search.optimizer.goal import Goal
+from jaxsim.search.optimizer.ledger import Ledger, measured
+
+PENALTY = 5.0  # For each unit of violation, in log loss. It exceeds what any of the studies' limits is worth.
+INVALID = 50.0
+
+
+def scored(ledger: Ledger, goal: Goal, point: tuple[int, ...]) -> tuple[float, float]:
+    """The loss and the violation. A design that was seen before costs nothing."""
+    ledger.evaluate([point])
+    row = len(ledger) - 1 if ledger.points[-1] == point else ledger.points.index(point)
+    if ledger.rows[row]["reason"]:
+        return INVALID, INVALID
+    design = ledger.simulated(row)
+    scores = goal.scores(lambda metric: np.array([measured(metric, design)]))
+    return (INVALID, INVALID) if np.isinf(scores.violation[0]) else (scores.loss[0], scores.violation[0])
+
+
+def run_optuna(ledger: Ledger, goal: Goal, seed: int, name: str) -> None:
+    """TPE takes categories and constraints as such. CMA-ES takes neither, so it has integers and a penalty."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    if name == "TPE":
+        sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True, constraints_func=_violation)
+    else:
+        sampler = optuna.samplers.CmaEsSampler(seed=seed, with_margin=True)
+    study = optuna.create_study(sampler=sampler)
+
+    def index(trial: optuna.Trial, axis) -> int:
+        if axis.is_fine:
+            return int(axis.nearest(trial.suggest_float(axis.name, 0, 1)))
+        if axis.is_ordered or name != "TPE":
+            return trial.suggest_int(axis.name, 0, len(axis) - 1)
+        return trial.suggest_categorical(axis.name, range(len(axis)))
+
+    repeats = 0
+    while not ledger.is_full and repeats < 200:  # CMA-ES may converge on one design.
+        trial, count = study.ask(), len(ledger)
+        loss, violation = scored(ledger, goal, tuple(index(trial, axis) for axis in ledger.space.axes))
+        trial.set_user_attr("violation", violation)
+        study.tell(trial, loss if name == "TPE" else loss + PENALTY * violation)
+        repeats = 0 if len(ledger) > count else repeats + 1
+
+
+def _violation(trial: optuna.trial.FrozenTrial) -> list[float]:
+    return [trial.user_attrs["violation"]]
+
+
+def adam_step(rate: float = 0.06):
+    """In place of the trust-region step: Adam on the loss plus a penalty, from the same Jacobians."""
+    optimizer, state = optax.adam(rate), {}
+
+    def step(jacobian, excess, position, reach):
+        slopes = jacobian[0] + PENALTY * (jacobian[1:] * (excess > 0)[:, :, None]).sum(axis=0)
+        if state.get("position") is not position:  # A new descent.
+            state.update(position=position, moments=optimizer.init(position))
+        move, state["moments"] = optimizer.update(slopes, state["moments"])
+        return np.clip(np.asarray(move), -position, 1 - position)
+
+    return step

@@ -1,0 +1,134 @@
+"""A study's designs as points of a lattice: one index for each variable, into that variable's levels."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxsim.search.study import Study
+from jaxsim.search.variables import Choices, Range
+from jaxsim.training.space import divisors
+
+Points = Int[np.ndarray, "n axes"]
+Point = tuple[int, ...]
+
+_MOST_LEVELS = 2048
+_COARSE_LEVELS = 64
+_DIVIDE_THE_GPUS = ("hb_domain_size", *(f"{kind}_parallel_size" for kind in ("tensor", "context", "pipeline", "data")))
+
+
+class Axis:
+    """Numbers are in order, and have a position from 0 to 1: by their logs, if all are positive."""
+
+    def __init__(self, name: str, levels: Sequence[Any]) -> None:
+        self.name, self.is_ordered = name, type(levels[0]) in (int, float) and all(map(math.isfinite, levels))
+        self.levels = sorted(levels) if self.is_ordered else list(levels)
+        self.is_log = self.is_ordered and self.levels[0] > 0
+        self.is_fine = self.is_ordered and len(levels) > _COARSE_LEVELS
+        self.numbers = np.array(self.levels if self.is_ordered else range(len(levels)), float)
+        scaled = np.log(self.numbers) if self.is_log else self.numbers
+        self.width = scaled[-1] - scaled[0] or 1.0
+        self.positions = (scaled - scaled[0]) / self.width
+
+    def __len__(self) -> int:
+        return len(self.levels)
+
+    def nearest(self, positions: Float[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+        return np.searchsorted((self.positions[1:] + self.positions[:-1]) / 2, positions)
+
+    def slopes(self, numbers: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
+        """Of the number in the position."""
+        return self.width * (numbers if self.is_log else np.ones_like(numbers))
+
+    def drawn(self, shares: Float[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+        return self.nearest(shares) if self.is_fine else (shares * len(self)).astype(int)
+
+
+class Space:
+    def __init__(self, axes: Sequence[Axis]) -> None:
+        self.axes, self.shape = list(axes), tuple(map(len, axes))
+        self.size = math.prod(self.shape)
+
+    def design(self, point: Sequence[int]) -> dict[str, Any]:
+        return {axis.name: axis.levels[index] for axis, index in zip(self.axes, point, strict=True)}
+
+    def only(self, places: Sequence[int]) -> "Space":
+        return Space([self.axes[place] for place in places])
+
+    def everything(self) -> Points:
+        return np.indices(self.shape).reshape(len(self.axes), self.size).T
+
+    def features(self, points: Points) -> Float[np.ndarray, "n features"]:
+        """Centred positions, and a column for each category of a variable that has more than two."""
+        columns = [
+            axis.positions[indices, None] - 0.5
+            if axis.is_ordered or len(axis) <= 2
+            else (np.eye(len(axis))[indices] - 1 / len(axis)) / math.sqrt(2)
+            for axis, indices in zip(self.axes, points.T, strict=True)
+        ]
+        return np.hstack(columns)
+
+    def spread(self, count: int, rng: np.random.Generator) -> Points:
+        """A Latin hypercube."""
+        shares = [(rng.permutation(count) + rng.random(count)) / count for _ in self.axes]
+        return np.stack([axis.drawn(each) for axis, each in zip(self.axes, shares, strict=True)], axis=1)
+
+    def mutated(self, points: Points, rng: np.random.Generator) -> Points:
+        """Each with some of its variables moved, by little or by much."""
+        count = len(points)
+        is_moved = rng.random(points.shape) < rng.uniform(0.5, 1 + len(self.axes) / 2, (count, 1)) / len(self.axes)
+        is_moved[np.arange(count), rng.integers(len(self.axes), size=count)] = True
+        steps = rng.standard_normal(points.shape) * np.exp(rng.uniform(math.log(0.01), math.log(0.6), (count, 1)))
+        moved = np.empty_like(points)
+        for column, axis in enumerate(self.axes):
+            now, step = points[:, column], steps[:, column]
+            if axis.is_ordered:
+                to = axis.nearest(axis.positions[now] + step)
+                moved[:, column] = np.where(to == now, np.clip(now + np.sign(step), 0, len(axis) - 1), to)
+            else:
+                moved[:, column] = rng.integers(len(axis), size=count)
+        return np.where(is_moved, moved, points)
+
+    def neighbours(self, point: Point) -> list[Point]:
+        """With one variable changed: to the next level either way, or to any other category."""
+        found = []
+        for column, (axis, now) in enumerate(zip(self.axes, point, strict=True)):
+            others = {now - 1, now + 1} if axis.is_ordered else set(range(len(axis)))
+            if axis.is_fine:
+                others = set(axis.nearest(axis.positions[now] + np.array([-0.03, 0.03])).tolist()) - {now} or others
+            found += [(*point[:column], to, *point[column + 1 :]) for to in sorted(others) if 0 <= to < len(axis)]
+        return [each for each in found if each != point]
+
+
+def space_of(study: Study) -> Space:
+    axes = []
+    for name, variable in study.variables.items():
+        levels = variable.values if isinstance(variable, Choices) else _buildable(study, name, variable)
+        axes.append(Axis(name, levels))
+    return Space(axes)
+
+
+def _buildable(study: Study, name: str, span: Range) -> list[Any]:
+    """A range of whole numbers keeps only those that can be built, where that is known beforehand."""
+    gpus = study.variables.get("gpus")
+    if study.kind == "training" and name in _DIVIDE_THE_GPUS and not isinstance(gpus, Range):
+        sizes = {size for count in study.values("gpus") if count > 0 for size in divisors(count)}
+        levels = [size for size in sizes if span.min <= size <= span.max and (size - span.min) % (span.step or 1) == 0]
+        return levels or _levels(span)
+    return [level for level in _levels(span) if name != "radix" or level % 2 == 0] or _levels(span)
+
+
+def _levels(span: Range) -> list[Any]:
+    """A continuous range is taken to three digits, or to more if it is narrow."""
+    step = span.step or int(span.integer)
+    values = (np.geomspace if span.min > 0 else np.linspace)(span.min, span.max, _MOST_LEVELS)
+    if step:
+        last = math.floor((span.max - span.min) / step + 1e-9)
+        steps = np.arange(last + 1) if last < _MOST_LEVELS else np.minimum(np.rint((values - span.min) / step), last)
+        values, digits = span.min + steps * step, 12
+    else:
+        digits = 3 + int(math.log10(max(abs(span.min), abs(span.max)) / (span.max - span.min)))
+    tidy = {min(max(float(f"{value:.{digits}g}"), span.min), span.max) for value in values}
+    return [int(value) if span.integer else float(value) for value in tidy]

@@ -1,0 +1,79 @@
+"""What a service promises its users, and whether a run is long enough to show that it does."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax.core import Tracer
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxsim.errors import InputError
+from jaxsim.serving.statistics import PERCENTILES, Slo, Summary
+from jaxsim.specs.names import suggest
+
+LATENCIES = tuple(
+    f"{statistic}_{latency}_ms" for latency in ("ttft", "tpot", "itl", "e2el") for statistic in ("mean", *PERCENTILES)
+)
+# An engine starts empty, and takes about one request's life to fill. A run must last this many.
+STEADY_LIVES = 4
+
+
+class Promises(eqx.Module):
+    """Limits on statistics, and the share of requests that must meet an SLO."""
+
+    limits_ms: dict[str, Float[ArrayLike, ""]]
+    slo: Slo | None
+    attainment: Float[ArrayLike, ""]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*sorted(self.limits_ms), *(() if self.slo is None else ("slo_attainment",)))
+
+    def excess(self, summary: Summary) -> Float[Array, " names"]:
+        """The log of each one's ratio to its limit, which is positive if it is broken."""
+        ratios = [summary[name] / self.limits_ms[name] for name in sorted(self.limits_ms)]
+        if self.slo is not None:  # The share is a quotient, so it may fall short of a whole count by rounding.
+            ratios.append(self.attainment / (summary["slo_attainment"] + 1e-12))
+        return jnp.log(jnp.maximum(jnp.array(ratios, float), 1e-300))
+
+
+def promises_of(slo: Slo | None, attainment: Any, limits_ms: dict[str, Any]) -> Promises:
+    for name, limit_ms in limits_ms.items():
+        if name not in LATENCIES:
+            raise InputError(f"{name!r} is not a statistic of latency. {suggest(name, LATENCIES)}")
+        if not isinstance(limit_ms, Tracer) and not 0 < limit_ms < math.inf:
+            raise InputError(f"The limit on {name} is {limit_ms}; give a positive, finite number of milliseconds.")
+    if not isinstance(attainment, Tracer) and not 0 < attainment <= 1:
+        raise InputError(f"The attainment is {attainment}; give a share of the requests above 0, up to 1.")
+    return Promises({name: 1.0 * limit_ms for name, limit_ms in limits_ms.items()}, slo, 1.0 * attainment)
+
+
+def limits_of(texts: Sequence[str]) -> dict[str, float]:
+    """From the flag's values, such as "p99_ttft_ms:500"."""
+    limits_ms = {}
+    for text in " ".join(texts).replace(",", " ").split():
+        name, _, milliseconds = text.lower().replace("=", ":").partition(":")
+        name = name.replace("-", "_").removesuffix("_ms") + "_ms"
+        if name in limits_ms:
+            raise InputError(f"--limit {name} is given twice. Keep one.")
+        try:
+            limits_ms[name] = float(milliseconds)
+        except ValueError:
+            raise InputError(f"--limit {text}: give a statistic and milliseconds, as in p99_ttft_ms:500.") from None
+    return limits_ms
+
+
+def is_steady(requests: int, request_rate: Any, latency_s: Any) -> Any:
+    return requests >= STEADY_LIVES * request_rate * latency_s
+
+
+def check_steady(requests: int, request_rate: float, latency_s: float) -> None:
+    if not is_steady(requests, request_rate, latency_s):
+        enough = float(f"{2 * STEADY_LIVES * request_rate * latency_s:.2g}")
+        raise InputError(
+            f"{requests:,} requests are too few to show a steady state: at {request_rate:.3g} a second they are all "
+            f"sent in {requests / request_rate:.3g} s, and one takes {latency_s:.3g} s. "
+            f"Give about {enough:,.0f} or more, with --num-prompts or a longer trace."
+        )

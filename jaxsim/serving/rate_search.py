@@ -1,0 +1,144 @@
+"""A bisection for the highest rate that keeps some promises, and its derivative by the implicit function theorem."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import Tracer
+from jaxtyping import Array, Float, Int
+
+from jaxsim.serving.cluster import Cluster
+from jaxsim.serving.promises import Promises
+from jaxsim.serving.result import Result
+from jaxsim.serving.scheduler import Failure
+from jaxsim.serving.serve import serve
+from jaxsim.serving.statistics import Summary, ratio
+from jaxsim.workload import Workload
+
+Scalar = Float[Array, ""]
+AT_ONCE = 1e12  # As a scale of the rate.
+TOLERANCE = 0.0025  # A rate at most this much higher was found to break a limit.
+_FIRST_STEP, _IDLE = 0.15, 9.0  # In log rate, below the saturated throughput.
+_SLOPE_WIDTH, _LEAST_SLOPE = 0.04, 0.01
+
+
+class Problem(NamedTuple):
+    cluster: Cluster
+    workload: Workload
+    promises: Promises
+
+    def run(self, log_scale: Any, log_rows: int | None = None) -> Result:
+        sped_up = dataclasses.replace(self.workload, arrival_s=self.workload.arrival_s / jnp.exp(log_scale))
+        return serve(self.cluster, sped_up, self.promises.slo, log_rows=log_rows)
+
+
+class Search(NamedTuple):
+    """In the log of the rate's scale. The first trial sends all at once, to find the `ceiling`."""
+
+    trial: Any = math.log(AT_ONCE)
+    ceiling: Any = math.inf
+    meets: Any = -math.inf
+    breaks: Any = math.inf
+    binding: Any = 0  # An index into the promises, or one past them for the throughput.
+    is_done: Any = False
+    failures: Any = None  # By cause.
+    summary: Any = None  # At `meets` or, if no rate does, at the lowest tried.
+
+
+def sent_rate(workload: Workload) -> Scalar:
+    """Requests per second. The wait for the first counts as a gap, unless the clock evidently started earlier."""
+    return _sent_rate(workload.arrival_s, workload.send_order)
+
+
+@jax.jit
+def _sent_rate(arrival_s: Float[Array, " n"], order: Int[Array, " n"] | None) -> Scalar:
+    sent_s = arrival_s if order is None else arrival_s[order]
+    return len(sent_s) / (sent_s[-1] - sent_s[0] + jnp.clip(sent_s[0], 0, jnp.max(jnp.diff(sent_s), initial=0)))
+
+
+@jax.jit
+def saturated_rate(at_once: Result) -> Scalar:
+    """Requests per second while some still wait. The time that the last few take to drain does not count."""
+    full_until_s = jnp.nanmax(at_once.first_token_s)
+    done = jnp.clip(ratio(full_until_s - at_once.scheduled_s, at_once.finish_s - at_once.scheduled_s), 0, 1)
+    rate = ratio(jnp.nansum(done), full_until_s - jnp.nanmin(at_once.arrival_s))
+    return jnp.fmax(rate, at_once.summary["request_throughput"])
+
+
+def search_rate(problem: Problem, log_rows: int | None = None) -> Search:
+    """`meets` and `summary` have derivatives."""
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(problem)):
+        return _traced_search(problem, log_rows=log_rows)
+    search = Search()
+    while not search.is_done:  # On the host, it compiles nothing large that one simulation does not.
+        result = problem.run(search.trial)
+        search = _advanced(_filled(search, result.summary), result, problem.promises, sent_rate(problem.workload))
+    return search
+
+
+def _filled(search: Search, shapes: Summary) -> Search:
+    if search.summary is not None:
+        return search
+    summary = {name: np.zeros(each.shape, each.dtype) for name, each in shapes.items()}
+    return jax.tree.map(np.asarray, search._replace(failures=np.zeros(len(Failure), int), summary=summary))
+
+
+@jax.jit
+def _advanced(search: Search, result: Result, promises: Promises, base_rate: Scalar) -> Search:
+    excess = jnp.append(promises.excess(result.summary), 0.0)
+    is_first, holds = search.ceiling == math.inf, jnp.all(excess <= 0)
+    ceiling = jnp.where(is_first, jnp.log(saturated_rate(result) / base_rate), search.ceiling)
+    meets = jnp.where(~is_first & holds, search.trial, search.meets)
+    breaks = jnp.where(is_first | holds, search.breaks, search.trial)
+    lower = jnp.maximum(2 * breaks - ceiling - _FIRST_STEP, ceiling - _IDLE)
+    is_done = (meets == ceiling) | (breaks - meets < TOLERANCE) | (breaks <= ceiling - _IDLE)
+    is_kept = holds | (meets == -math.inf)
+    return Search(
+        trial=jnp.where(is_first, ceiling, jnp.where(meets > -math.inf, (meets + breaks) / 2, lower)),
+        ceiling=ceiling,
+        meets=meets,
+        breaks=breaks,
+        binding=jnp.where(is_first, len(excess) - 1, jnp.where(holds, search.binding, jnp.argmax(excess))),
+        is_done=is_done | (result.summary["failed"] > 0) | ~jnp.isfinite(ceiling),
+        failures=jnp.bincount(result.failure, length=len(Failure)),
+        summary=jax.tree.map(lambda new, old: jnp.where(is_kept, new, old), result.summary, search.summary),
+    )
+
+
+@eqx.filter_custom_jvp
+def _traced_search(problem: Problem, *, log_rows: int | None) -> Search:
+    def advance(search: Search) -> Search:
+        return _advanced(search, problem.run(search.trial), problem.promises, sent_rate(problem.workload))
+
+    start = _filled(Search(), jax.eval_shape(problem.run, 0.0).summary)
+    return lax.while_loop(lambda search: ~search.is_done, advance, start)
+
+
+@_traced_search.def_jvp
+def _search_jvp(primals: tuple[Problem], tangents: tuple[Problem], *, log_rows: int | None) -> tuple[Search, Search]:
+    """The binding limit stays just met, so the rate moves by that statistic's change over its slope in the rate."""
+    (problem,), found = primals, _traced_search(*primals, log_rows=log_rows)
+    is_saturated, is_found = found.meets == found.ceiling, found.meets > -math.inf
+    at = jnp.where(is_found, found.meets, found.breaks)
+
+    def measure(problem: Problem, log_scale: Scalar) -> tuple[Scalar, Summary]:
+        summary = problem.run(log_scale, log_rows).summary
+        shortfall = jnp.log(ratio(sent_rate(problem.workload), summary["request_throughput"]) + 1e-300)
+        excess = jnp.append(problem.promises.excess(summary), shortfall)[found.binding]
+        return excess, eqx.filter(summary, eqx.is_inexact_array)
+
+    def changes(log_scale: Scalar) -> tuple[Scalar, Summary]:
+        return eqx.filter_jvp(lambda problem: measure(problem, log_scale), primals, tangents)[1]
+
+    sides = lax.map(lambda step: measure(problem, at + step), jnp.array([-_SLOPE_WIDTH, _SLOPE_WIDTH]))
+    excess_slope, slopes = jax.tree.map(lambda each: (each[1] - each[0]) / (2 * _SLOPE_WIDTH), sides)
+    # The saturated throughput moves as that of the run with all sent at once.
+    (_, excess_change), direct = lax.map(changes, jnp.array([at, jnp.where(is_saturated, math.log(AT_ONCE), at)]))
+    change = -excess_change * (is_found / jnp.where(is_saturated, 1.0, jnp.maximum(excess_slope, _LEAST_SLOPE)))
+    summary = jax.tree.map(lambda own, slope: own[0] + slope * change, direct, slopes)
+    return found, Search(*[None] * len(found))._replace(meets=change, summary=summary)

@@ -1,0 +1,74 @@
+"""The fewest GPUs that carry a given load."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxsim.errors import InputError
+from jaxsim.serving.capacity import capacity_of, checked_search
+from jaxsim.serving.cluster import MAX_RANKS
+from jaxsim.serving.deployment import Deployment
+from jaxsim.serving.promises import Promises, check_steady, promises_of
+from jaxsim.serving.rate_search import AT_ONCE, Problem, saturated_rate, sent_rate
+from jaxsim.serving.serve import serve
+from jaxsim.serving.statistics import Slo
+from jaxsim.workload import Workload
+
+
+def fewest_gpus(
+    deployments: Deployment | Iterable[Deployment],
+    workload: Workload,
+    slo: Slo | None = None,
+    *,
+    attainment: float = 0.9,
+    **limits: float,
+) -> Deployment:
+    """With the fewest replicas that carry `workload` at its own rate, within the limits that `capacity` takes.
+
+    Of several deployments, such as one for each tensor-parallel size, the one that then has the fewest GPUs.
+    """
+    given: list[Any] = list(deployments) if isinstance(deployments, Iterable) else [deployments]
+    if not given or not all(isinstance(each, Deployment) for each in given):
+        raise InputError('Give deployments of one pool. To size two pools, optimize a study with minimize = "gpus".')
+    promises, sized, broken = promises_of(slo, attainment, limits), [], set()
+    for deployment in given:
+        problem = Problem(_with_replicas(deployment, 1).cluster(), workload, promises)
+        alone = capacity_of(problem, checked_search(problem))
+        if alone.rate_scale > 0:
+            sized.append(_sized(deployment, workload, promises, math.ceil(1 / float(alone.rate_scale))))
+        else:
+            broken.add(alone.limited_by)
+    if not sized:
+        raise InputError(
+            f"No number of replicas will do: {' or '.join(sorted(broken))} is out of bounds even when nearly idle. "
+            "Loosen the limit, or choose a faster GPU or a larger --tensor-parallel-size."
+        )
+    return min(sized, key=lambda each: (each.gpus, float(each.upkeep().usd_per_hour)))
+
+
+def _sized(deployment: Deployment, workload: Workload, promises: Promises, guess: int) -> Deployment:
+    """Steps that double lead away from the guess, and then a bisection. Each trial simulates the whole cluster."""
+    rate, most = float(sent_rate(workload)), min(len(workload), MAX_RANKS // deployment.parallelism.data)
+    too_few, enough, replicas, step = 0, most + 1, min(guess, most), 1
+    while enough - too_few > 1:
+        cluster = _with_replicas(deployment, replicas).cluster()
+        summary = serve(cluster, workload, promises.slo).summary
+        is_within = np.all(promises.excess(summary) <= 0)
+        if is_within and saturated_rate(serve(cluster, workload.at_rate(AT_ONCE), promises.slo)) >= rate:
+            enough, latency_s = replicas, float(summary["mean_e2el_ms"]) / 1e3
+        else:
+            too_few = replicas
+        further = replicas + (-step if replicas == enough else step)
+        replicas, step = further if too_few < further < enough else (too_few + enough) // 2, 2 * step
+    if enough > most:
+        raise InputError(f"Even {most:,} replicas break a limit. Loosen it, or give more requests with --num-prompts.")
+    check_steady(len(workload), rate, latency_s)
+    return _with_replicas(deployment, enough)
+
+
+def _with_replicas(deployment: Deployment, replicas: int) -> Deployment:
+    gpus = np.maximum(deployment.fabric.gpus, replicas * deployment.parallelism.gpus)
+    return dataclasses.replace(deployment, replicas=replicas, fabric=dataclasses.replace(deployment.fabric, gpus=gpus))
