@@ -11,7 +11,7 @@ import pandas as pd
 from jaxsim.costs import Costs, load_costs
 from jaxsim.errors import InputError
 from jaxsim.fit.devices import check_same_gpu
-from jaxsim.fit.points import METRICS, Point, predict_points, set_up_points
+from jaxsim.fit.points import METRICS, Point, points_notes, predict_points, set_up_points
 from jaxsim.fit.training_table import set_up_run
 from jaxsim.fit.validation.run import Requests
 from jaxsim.fit.validation.settings import check_names
@@ -71,6 +71,7 @@ def validate(
     for table in points:
         progress("Simulating benchmarks", 0, None)
         predictions = predict_points(table, points_on(table, gpu, costs, settings))
+        notes += points_notes(table)
         rows += predictions.assign(cell=cells_of_points(table))[ROW_COLUMNS].itertuples(index=False)
     for table in training:
         for done, row in enumerate(table.itertuples()):

@@ -9,7 +9,7 @@ from jaxsim.report.deployment import heading, limits_line, price_notes, settings
 from jaxsim.report.document import Block, Headline, Plot, Report, Table, number_table
 from jaxsim.report.latency_plots import plot_elasticities, plot_latencies, plot_phases
 from jaxsim.report.load_plots import plot_replicas, plot_timeline
-from jaxsim.serving import Deployment, Disaggregated, Failure, Result, Slo
+from jaxsim.serving import Deployment, Disaggregated, Failure, Result, Slo, expected_error
 
 _LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2el": "E2E"}
 _STATISTICS = ("mean", "median", "p90", "p95", "p99")
@@ -68,6 +68,7 @@ def serving_report(
         for name, label in _LATENCIES.items()
     }
     blocks: list[Block] = [_headline(summary), *lines, *_totals(summary), number_table("ms", latencies_ms, ",.2f")]
+    blocks += expected_error(deployment, result).sentences()
     for name in ("pools", "replicas") if result.is_cluster else ():
         if len(summary[name]) > 1 or len(summary["replicas"]) > _MOST_PRINTED_ROWS:
             blocks.append(_group_table(summary[name], f"By {name[:-1]}"))
@@ -96,6 +97,7 @@ def serving_summary(
         **{name: None if math.isinf(value) else value for name, value in values.items()},
         "failures": result.failures(),
         **({name: table().to_dict("records") for name, table in tables.items()} if result.is_cluster else {}),
+        "expected_error": expected_error(deployment, result).to_json(),
         "notes": [*deployment.notes(result), *price_notes(deployment)],
         **({} if elasticity is None else {"elasticity": elasticity}),
     }
