@@ -27,6 +27,7 @@ def simulate(
     """Simulate a vLLM deployment, and print what `vllm bench serve` would measure."""
     from jaxsim.report.perfetto import check_traceable, write_perfetto
     from jaxsim.serving.load import slo_of, workload_of
+    from jaxsim.serving.sensitivity import result_and_elasticities
     from jaxsim.tables import write_csv
 
     deployment, slo = jaxsim.serving.deployment_of(**deployed), slo_of(goodput)
@@ -37,11 +38,12 @@ def simulate(
     if perfetto is not None:
         check_traceable(len(workload))
 
-    status.update("Simulating")
-    result, elasticity = jaxsim.simulate(deployment, workload, slo), None
     if sensitivity:
-        status.update("Differentiating")
-        elasticity = jaxsim.elasticities(deployment, workload, slo)
+        status.update("Simulating and differentiating")
+        result, elasticity = result_and_elasticities(deployment, workload, slo)
+    else:
+        status.update("Simulating")
+        result, elasticity = jaxsim.simulate(deployment, workload, slo), None
     for path, table in ((requests_out, result.requests), (timeline_out, result.timeline)):
         if path is not None:
             write_csv(table(), path)

@@ -158,7 +158,8 @@ def _plain_ticks(axis: Any) -> None:
     if axis.get_scale() == "log" and axis.get_transform().base == 10:
         low, high = sorted(axis.get_view_interval())
         if high < 200 * low:
-            axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)) if high > 6 * low else ticker.MaxNLocator(5))
+            steps = (1, 3) if high > 30 * low else (1, 2, 5)
+            axis.set_major_locator(ticker.LogLocator(subs=steps) if high > 6 * low else ticker.MaxNLocator(5))
         axis.set_minor_locator(ticker.NullLocator())
     axis.set_major_formatter(lambda value, _: _number(value))
 

@@ -25,7 +25,7 @@ _ELASTIC = {
 _HEADLINE = {
     "p99 TTFT": ("p99_ttft_ms", "{:,.0f} ms"),
     "p99 TPOT": ("p99_tpot_ms", "{:,.1f} ms"),
-    "Output tokens a second": ("output_throughput", "{:,.0f}"),
+    "Output tokens/s": ("output_throughput", "{:,.0f}"),
     "Met the SLO": ("slo_attainment", "{:.1%}"),
     "A million tokens": ("usd_per_million_tokens", "${:,.3f}"),
     "Failed requests": ("failed", "{:,}"),

@@ -2,19 +2,27 @@
 
 import dataclasses
 import math
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from jaxsim.costs import Calibration
 from jaxsim.costs.calibration import REGIME_FIELDS
+from jaxsim.programs import KeptJit
+from jaxsim.serving.buckets import bucket
 from jaxsim.serving.deployment import Deployment
-from jaxsim.serving.derivative import log_rows_for
+from jaxsim.serving.derivative import Outcome, log_rows_for, outcome
 from jaxsim.serving.disaggregation import PREFIXES, Disaggregated
-from jaxsim.serving.serve import serve
-from jaxsim.serving.simulation import simulate, with_upkeep
-from jaxsim.serving.statistics import Slo
+from jaxsim.serving.experiment import Experiment
+from jaxsim.serving.result import Result
+from jaxsim.serving.serve import experiment_of, result_of
+from jaxsim.serving.simulation import check_precision, with_upkeep
+from jaxsim.serving.statistics import Slo, Summary
+from jaxsim.serving.upkeep import Upkeep, upkeep_summary
 from jaxsim.workload import Workload
 
 _Deployed = TypeVar("_Deployed", Deployment, Disaggregated)
@@ -49,19 +57,58 @@ def scaled(deployment: _Deployed, workload: Workload, factors: dict[str, Array])
 
 def elasticities(deployment: _Deployed, workload: Workload, slo: Slo | None = None) -> dict[str, dict[str, float]]:
     """d log(statistic) / d log(input), by statistic and then by input. It is 0 where the statistic is 0 or infinite."""
-    log_rows = max(log_rows_for(deployment.cluster(), workload), int(simulate(deployment, workload, slo).log_rows))
+    return result_and_elasticities(deployment, workload, slo)[1]
 
-    def summary(factors: dict[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
+
+def result_and_elasticities(
+    deployment: _Deployed, workload: Workload, slo: Slo | None = None
+) -> tuple[Result, dict[str, dict[str, float]]]:
+    """Both from one program, which spares compiling the engine for `simulate` as well."""
+    check_precision(workload)
+    cluster, inputs = deployment.cluster(), inputs_of(deployment)
+    given = experiment_of(cluster, workload, slo), deployment.upkeep()
+
+    def tables(factors: dict[str, Array]) -> Any:
         changed, load = scaled(deployment, workload, factors)
-        result = with_upkeep(changed, serve(changed.cluster(), load, slo, log_rows=log_rows, may_overflow=False))
-        values = {name: value for name, value in result.summary.items() if value.dtype == float}
-        return values, values
+        return eqx.filter((experiment_of(changed.cluster(), load, slo), changed.upkeep()), _is_float(given))
 
-    inputs = inputs_of(deployment)
-    slopes, values = jax.device_get(jax.jacfwd(summary, has_aux=True)(dict.fromkeys(inputs, 1.0)))
-    return {
+    changes = jax.vmap(lambda direction: jax.jvp(tables, (dict.fromkeys(inputs, 1.0),), (direction,))[1])(
+        dict(zip(inputs, np.eye(len(inputs)), strict=True))
+    )
+    log_rows = log_rows_for(cluster, workload)
+    run, values, slopes = _slopes(given, changes, log_rows=bucket(log_rows))
+    if cluster.is_one_engine and run.counts.log_rows > log_rows:
+        run, values, slopes = _slopes(given, changes, log_rows=bucket(int(run.counts.log_rows)))
+    values, slopes = jax.device_get((values, slopes))
+    elasticity = {
         statistic: {
-            name: float(slopes[statistic][name] / value) if 0 < abs(value) < math.inf else 0.0 for name in inputs
+            name: float(slope / value) if 0 < abs(value) < math.inf else 0.0
+            for name, slope in zip(inputs, slopes[statistic], strict=True)
         }
         for statistic, value in values.items()
     }
+    return with_upkeep(deployment, result_of(run, workload)), elasticity
+
+
+def _is_float(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jnp.result_type(leaf).kind == "f", tree)
+
+
+def _outcome_and_slopes(
+    given: tuple[Experiment, Upkeep], changes: Any, log_rows: int
+) -> tuple[Outcome, Summary, Summary]:
+    """With the statistics that are floats, and their slopes along each of the stacked `changes`."""
+    floats, rest = eqx.partition(given, _is_float(given))
+
+    def summary(floats: Any) -> tuple[Summary, Outcome]:
+        experiment, upkeep = eqx.combine(floats, rest)
+        run = outcome(experiment, log_rows, may_overflow=False)
+        values = run.summary | upkeep_summary(upkeep, run.summary["output_throughput"])
+        return {name: value for name, value in values.items() if value.dtype == float}, run
+
+    along = jax.vmap(lambda change: jax.jvp(summary, (floats,), (change,), has_aux=True), out_axes=(None, 0, None))
+    values, slopes, run = along(changes)
+    return run, values, slopes
+
+
+_slopes = KeptJit(_outcome_and_slopes, "log_rows")

@@ -33,17 +33,19 @@ def serve(
     may_overflow: bool = True,
 ) -> Result:
     """`simulate` for costs that are already tables, or any pytrees that act as a `StepCost` does."""
-    _check(cluster, workload, slo)
+    experiment = experiment_of(cluster, workload, slo)
     if log_rows is None or not cluster.is_one_engine:
         log_rows = log_rows_for(cluster, workload)
+    return result_of(outcome(experiment, log_rows, may_overflow), workload)
+
+
+def experiment_of(cluster: Cluster, workload: Workload, slo: Slo | None) -> Experiment:
+    _check(cluster, workload, slo)
     # Fixed types, so that a Python number and an array of it share one compilation.
     cluster = Cluster(tuple(map(_with_fixed_types, cluster.pools)), _padded_transfer(cluster))
     slo = jax.tree.map(lambda limit_s: _typed(limit_s, np.float64), slo)
     with_prefixes = any(pool.scheduler.enable_prefix_caching for pool in cluster.pools)
-    experiment = Experiment(
-        cluster, padded_in_send_order(workload, with_prefixes), _typed(len(workload), np.int64), slo
-    )
-    return _result(outcome(experiment, log_rows, may_overflow), workload)
+    return Experiment(cluster, padded_in_send_order(workload, with_prefixes), _typed(len(workload), np.int64), slo)
 
 
 def _typed(value: Any, dtype: type) -> Any:
@@ -96,7 +98,7 @@ def _check_prefixes(pool: Pool, prefixes: int) -> None:
 
 
 @jax.jit
-def _result(outcome: Outcome, workload: Workload) -> Result:
+def result_of(outcome: Outcome, workload: Workload) -> Result:
     """Without the padding, and in the user's order."""
     counts = outcome.counts
     columns = resized((outcome.times, counts.requests), len(workload))

@@ -23,12 +23,16 @@ def simulate(
     With an `slo`, the summary has goodput. `log_rows` sizes the record that a derivative needs; a run that outgrows
     the default raises an error which says so.
     """
+    check_precision(workload)
+    return with_upkeep(deployment, serve(deployment.cluster(), workload, slo, log_rows=log_rows))
+
+
+def check_precision(workload: Workload) -> None:
     if not jax.config.read("jax_enable_x64") or workload.arrival_s.dtype != np.float64:
         raise InputError(
             "jaxsim needs 64-bit times. Leave jax_enable_x64 on, as importing jaxsim sets it, "
             "and keep arrival times in float64."
         )
-    return with_upkeep(deployment, serve(deployment.cluster(), workload, slo, log_rows=log_rows))
 
 
 def with_upkeep(deployment: Deployment | Disaggregated, result: Result) -> Result:

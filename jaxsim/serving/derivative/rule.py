@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxsim.kernel import opaque
+from jaxsim.programs import KeptJit, allow_as_outputs
 from jaxsim.serving.buckets import bucket
 from jaxsim.serving.derivative.probes import Probes
 from jaxsim.serving.derivative.replayed import Replayed
@@ -49,7 +50,7 @@ class Outcome(NamedTuple):
 
 def outcome(experiment: Experiment, log_rows: int, may_overflow: bool) -> Outcome:
     """`log_rows` matters only when differentiating. The check for overflow is a callback, which JAX cannot cache."""
-    return _compiled_outcome(experiment, bucket(max(log_rows, 8 * BLOCK_ROWS)), may_overflow)
+    return _compiled_outcome(experiment, log_rows=bucket(max(log_rows, 8 * BLOCK_ROWS)), may_overflow=may_overflow)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1, 2))
@@ -76,7 +77,8 @@ def _outcome_jvp(
     return Outcome(times_of(run), response.summary, counts), Outcome(times_change, changed, zeros(counts))
 
 
-_compiled_outcome = jax.jit(_outcome, static_argnums=(1, 2))
+_compiled_outcome = KeptJit(_outcome, "log_rows", "may_overflow")
+allow_as_outputs(Outcome, Times, Counts, RequestCounts, Use, Largest)
 
 
 def _counts(experiment: Experiment, run: Run) -> Counts:
