@@ -4,12 +4,21 @@ import pty
 import re
 import subprocess
 import sys
+from typing import get_args
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
 import jaxsim
 from jaxsim.cli import COMMANDS, app
+from jaxsim.serving.cluster import POLICIES
+from jaxsim.specs import Precision
+from jaxsim.specs.parallelism import ALL2ALL_BACKENDS
+from jaxsim.topology import FABRICS
+from jaxsim.training import PRESETS, RECOMPUTE
+from jaxsim.training.recipe import Overlap
+from jaxsim.training.space import OPTIONS
 
 
 def run(code):
@@ -28,13 +37,29 @@ def test_importing_turns_on_64_bits_in_either_order_and_in_this_process_only(imp
     assert not [name for name in new_variables if name.startswith("JAX")]
 
 
-def test_help_lists_every_command_without_importing_a_slow_library():
+def test_no_help_imports_a_slow_library():
     printed = run(
-        "import sys; from jaxsim.cli import app; app(['--help'], standalone_mode=False);"
+        "import sys; from jaxsim.cli import COMMANDS, app\n"
+        "for command in [], *zip(COMMANDS): app([*command, '--help'], standalone_mode=False)\n"
         "print({'jax', 'numpy', 'pandas', 'matplotlib'} & set(sys.modules))"
     )
-    assert all(name in printed for name in COMMANDS)
+    assert printed.count("--report") == len(COMMANDS)
     assert printed.endswith("set()\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "choices"),
+    [
+        ("simulate", (*get_args(Precision), *ALL2ALL_BACKENDS, *FABRICS, *POLICIES)),
+        ("train", (*PRESETS, *RECOMPUTE, *FABRICS, ",".join(get_args(Overlap)), *OPTIONS.values())),
+    ],
+)
+def test_help_names_every_choice(command, choices):
+    """Help spells them out, since their own modules import JAX."""
+    group = typer.main.get_command(app)
+    options = group.resolve_command(typer.Context(group), [command])[1].params
+    words = {word.strip(".,") for each in options for word in [*each.opts, *each.help.split()]}
+    assert set(choices) <= words
 
 
 def test_a_mistyped_command_gets_the_nearest_name():

@@ -9,8 +9,6 @@ from jaxsim.cli.flags import with_flags
 from jaxsim.cli.results import deliver
 from jaxsim.cli.serving_flags import LINKS, NETWORK_PRICES
 from jaxsim.files import check_outputs
-from jaxsim.report.network import network_report
-from jaxsim.topology import make_fabric, make_prices
 
 
 @with_flags(links=LINKS, prices=NETWORK_PRICES)
@@ -28,6 +26,9 @@ def network(
     as_json: options.Json = False,
 ) -> None:
     """Compare rail-only, rail-optimized and plain Clos networks: switches, transceivers, dollars and watts."""
+    from jaxsim.report.network import network_report
+    from jaxsim.topology import make_fabric, make_prices
+
     check_outputs([report], inputs=options.files_among(gpu))
     fabric = make_fabric(gpu, gpus, radix=radix, oversubscription=oversubscription, **links)
     deliver(network_report(fabric, make_prices(**prices), failures=failures), as_json, report)

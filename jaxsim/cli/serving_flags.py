@@ -1,11 +1,8 @@
 """The options that describe a deployment and its load. Their names are those of `deployment_of` and `workload_of`."""
 
 from pathlib import Path
-from typing import get_args
 
 from jaxsim.cli.flags import Flag, panel
-from jaxsim.specs import Precision
-from jaxsim.specs.parallelism import ALL2ALL_BACKENDS
 
 MODEL = Flag("model", str, "A built-in name, a Hugging Face id, or a config.json or its folder.", required=True)
 COSTS = (
@@ -16,7 +13,12 @@ COSTS = (
 _ENGINE = "Engine, as in `vllm serve`"
 STEP = panel(
     _ENGINE,
-    Flag("quantization", str, f"{', '.join(get_args(Precision))}. By default, the config's.", ("--quantization", "-q")),
+    Flag(
+        "quantization",
+        str,
+        "bf16, fp8, fp8_block, nvfp4, mxfp4, int4. By default, the config's.",
+        ("--quantization", "-q"),
+    ),
     Flag("kv_cache_dtype", str, "auto (the default), bfloat16 or fp8."),
     Flag("tensor_parallel_size", int, "GPUs that share each layer.", ("--tensor-parallel-size", "-tp")),
     Flag("pipeline_parallel_size", int, "Stages of layers.", ("--pipeline-parallel-size", "-pp")),
@@ -27,7 +29,9 @@ STEP = panel(
         "Spread whole experts over the GPUs, not slices of each. Off.",
         ("--enable-expert-parallel/--no-enable-expert-parallel", "-ep"),
     ),
-    Flag("all2all_backend", str, f"{ALL2ALL_BACKENDS[0]} (the default), {' or '.join(ALL2ALL_BACKENDS[1:])}."),
+    Flag(
+        "all2all_backend", str, "allgather_reducescatter (the default), deepep_low_latency or deepep_high_throughput."
+    ),
     Flag("expert_skew", float, "Spread of the experts' popularity, over its mean. 0 is even. Not a flag of vLLM's."),
     Flag("enforce_eager", bool, "Do not pad steps to CUDA graphs. Off."),
 )

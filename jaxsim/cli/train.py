@@ -1,6 +1,6 @@
 """`jaxsim train`."""
 
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 import typer
 
@@ -8,10 +8,6 @@ import jaxsim
 from jaxsim.cli import options
 from jaxsim.cli.results import deliver
 from jaxsim.files import check_outputs
-from jaxsim.topology import FABRICS
-from jaxsim.training import PRESETS, RECOMPUTE
-from jaxsim.training.recipe import Overlap, overlap_of
-from jaxsim.training.space import OPTIONS
 
 
 def _recipe(text: str, *names: str) -> Any:
@@ -33,27 +29,29 @@ def train(
     gpu: options.Gpu = None,
     costs: options.Costs = None,
     seq_length: Annotated[int | None, _recipe("Tokens. By default, the model's longest, up to 4,096.")] = None,
-    preset: Annotated[str, _recipe(f"Defaults and assumptions: {', '.join(PRESETS)}.")] = "default",
+    preset: Annotated[
+        str, _recipe("Defaults and assumptions: default, megatron-2022, megatron-2021, rail-only-paper.")
+    ] = "default",
     precision: Annotated[str | None, _recipe("bf16 (the default) or fp8.")] = None,
     attention: Annotated[str | None, _recipe("flash (the default) or unfused.")] = None,
     dropout: Annotated[bool | None, _recipe("Off by default.", "--dropout/--no-dropout")] = None,
     overlap: Annotated[
-        str | None, _recipe(f"What hides behind compute: none, all, or some of {','.join(get_args(Overlap))}.")
+        str | None, _recipe("What hides behind compute: none, all, or some of tp-backward,tp,cp,ep,pp,dp.")
     ] = None,
     grad_reduce_in_bf16: Annotated[bool | None, _recipe("By default, gradients are reduced in 32 bits.")] = None,
     gradient_accumulation_fusion: Annotated[bool | None, _recipe("On by default.")] = None,
     gpu_memory_utilization: Annotated[float | None, _recipe("The share that tensors may fill; 0.9.")] = None,
-    tp: Annotated[int | None, _layout("GPUs that share each matrix.", OPTIONS["tp"], "-tp")] = None,
-    cp: Annotated[int | None, _layout("GPUs that share each sequence.", OPTIONS["cp"], "-cp")] = None,
-    pp: Annotated[int | None, _layout("Pipeline stages.", OPTIONS["pp"], "-pp")] = None,
-    dp: Annotated[int | None, _layout("Copies of the pipeline.", OPTIONS["dp"], "-dp")] = None,
-    ep: Annotated[int | None, _layout("Copies that share the experts.", OPTIONS["ep"], "-ep")] = None,
+    tp: Annotated[int | None, _layout("GPUs that share each matrix.", "--tensor-parallel-size", "-tp")] = None,
+    cp: Annotated[int | None, _layout("GPUs that share each sequence.", "--context-parallel-size", "-cp")] = None,
+    pp: Annotated[int | None, _layout("Pipeline stages.", "--pipeline-parallel-size", "-pp")] = None,
+    dp: Annotated[int | None, _layout("Copies of the pipeline.", "--data-parallel-size", "-dp")] = None,
+    ep: Annotated[int | None, _layout("Copies that share the experts.", "--expert-parallel-size", "-ep")] = None,
     interleave: Annotated[int | None, _layout("Chunks of layers on each stage.")] = None,
     micro_batch_size: Annotated[int | None, _layout("Sequences.")] = None,
     zero_stage: Annotated[int | None, _layout("0 to 3.")] = None,
-    recompute: Annotated[str | None, _layout(f"{', '.join(RECOMPUTE)}.")] = None,
+    recompute: Annotated[str | None, _layout("none, selective, full.")] = None,
     sequence_parallel: Annotated[bool | None, _layout("Split norms and residuals over TP.")] = None,
-    fabric: Annotated[str, _network(f"{', '.join(FABRICS)}.")] = "rail-optimized",
+    fabric: Annotated[str, _network("rail-only, rail-optimized, clos.")] = "rail-optimized",
     hb_domain_size: Annotated[int | None, _network("GPUs in an HB domain.")] = None,
     hb_bandwidth: Annotated[str | None, _network("Inside it, for each GPU and one way, such as 450GB/s.")] = None,
     hb_latency: Annotated[str | None, _network("Per hop, such as 2us.")] = None,
@@ -68,6 +66,8 @@ def train(
     """Time one training iteration, in a given layout or in the fastest that fits."""
     settings = dict(locals())  # The options are named as the function's settings.
     del settings["as_json"], settings["report"]
+    from jaxsim.training.recipe import overlap_of
+
     check_outputs([report], inputs=options.files_among(model, gpu, costs))
     if overlap is not None:
         settings["overlap"] = overlap_of(overlap)

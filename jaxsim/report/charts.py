@@ -28,7 +28,7 @@ COLORS = (
 GREY = "#7b8794"
 WIDTH_INCHES = 10.0
 
-_MOST_VECTOR_POINTS = 500  # More are drawn as one image, so that a page's size is bounded.
+MOST_VECTOR_POINTS = 500  # More are drawn as one image, so that a page's size is bounded.
 _LONGEST_LABEL = 48
 _MOST_NAMED = 8
 
@@ -104,7 +104,7 @@ def stacked_bars(axes: "Axes", rows: Mapping[str, Mapping[str, float]], keep_emp
 
 def points(axes: "Axes", x: ArrayLike, y: ArrayLike, **style: Any) -> None:
     """A scatter of any size."""
-    many = np.size(x) > _MOST_VECTOR_POINTS
+    many = np.size(x) > MOST_VECTOR_POINTS
     usual = {"marker": "o", "markersize": 3 if many else 5, "markeredgewidth": 0, "alpha": 0.5 if many else 0.8}
     axes.plot(x, y, linestyle="", rasterized=many, **usual | style)
 

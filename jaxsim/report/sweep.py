@@ -1,16 +1,23 @@
 """What `jaxsim sweep` reports."""
 
+import functools
 import math
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from jaxsim.report.document import Block, Headline, Report, Table
-from jaxsim.report.quantities import SHOWN, cell, heading
-from jaxsim.search import Study
+from jaxsim.report.document import Block, Headline, Plot, Report, Table
+from jaxsim.report.quantities import SHOWN, cell, heading, quantity
+from jaxsim.report.sweep_plots import MOST_POINTS, plot_effects, plot_trade_off
+from jaxsim.search import Objective, Study
 
 _MOST_REASONS = 5
+# What is plotted, where a study has fewer than two objectives: a gain, then a price.
+_USUAL_GOALS = {
+    "serving": (Objective("output_throughput_per_gpu", True), Objective("p99_tpot_ms", False)),
+    "training": (Objective("tokens_per_s", True), Objective("network_cost_usd", False)),
+}
 
 
 def sweep_report(
@@ -39,6 +46,8 @@ def sweep_report(
         title = f"The best {len(best):,} by {goals[0].metric}" if goals else f"The first {len(best):,} that are valid"
         cells = [[cell(name, row[name]) for name in shown] for row in summary["top"]]
         blocks.append(Table([heading(name) for name in shown], cells, title, text_columns=0))
+    if len(ranking):
+        blocks += _plots(study, table, goals)
     blocks += [f"{count:,} invalid: {reason}" for reason, count in reasons.head(_MOST_REASONS).items()]
     if len(reasons) > _MOST_REASONS:
         blocks.append(f"{reasons.iloc[_MOST_REASONS:].sum():,} invalid for other reasons.")
@@ -47,6 +56,27 @@ def sweep_report(
     blocks.append(f"Wrote {output}." if output else "For every design and metric, give --output FILE.csv or .parquet.")
     title = "{Designs} {kind} designs: {Valid} valid" + ", {Feasible} within the constraints" * bool(study.constraints)
     return Report(title.format(kind=study.kind, **counts), blocks, summary)
+
+
+def _plots(study: Study, table: pd.DataFrame, goals: list[Objective]) -> list[Block]:
+    gain, price = _USUAL_GOALS[study.kind]
+    first = goals[0] if goals else gain
+    if len(goals) == 2:
+        second = goals[1]
+    else:
+        second = gain if any(word in str(first.metric) for word in ("usd", "power", "joules", "_ms")) else price
+    written = {name: functools.partial(quantity, name) for name in study.variables}
+
+    def describe(row: dict[str, Any]) -> str:
+        return ", ".join(write(row[name]) for name, write in written.items())
+
+    caption = f"Designs are named by {', '.join(written)}." * bool(written)
+    caption += f" Of those off the front, {MOST_POINTS:,} are drawn, at random." * (len(table) > MOST_POINTS)
+    plots: list[Block] = [Plot("Pareto front", lambda: plot_trade_off(table, second, first, describe), caption)]
+    if written:
+        note = "Over the valid designs. A variable of many values is cut into ranges, each named by its start."
+        plots.append(Plot("The effect of each variable", lambda: plot_effects(table, first, written), note))
+    return plots
 
 
 def _records(table: pd.DataFrame, study: Study) -> list[dict[Any, Any]]:
