@@ -94,7 +94,9 @@ class ServingDesigns:
         self._load = [name for name in study.variables if name in LOAD and name not in _PACE]
         if "gpu" in study.variables and study.by_gpu.keys() & LOAD:
             self._load.append("gpu")
-        # A trace that cannot be read is a mistake in the study, and not an invalid design.
+        # A load that no design can have is a mistake in the study.
+        if not self._load and not study.by_gpu.keys() & LOAD:
+            self._requests(())
         for trace in study.values("trace"):
             if isinstance(trace, str) and not study.variables.keys() & _OF_TRACE:
                 self._trace(study.resolved("trace", trace), *map(study.fixed.get, _OF_TRACE))
@@ -112,6 +114,8 @@ class ServingDesigns:
                     outcomes.refuse([row], f"Requests failed: {', '.join(causes)}.")
             if "is_steady" in metrics:
                 outcomes.refuse(np.array(index)[~metrics.pop("is_steady")], TOO_SHORT)
+            for name in filter(_place, metrics):  # vLLM's 0 for the latency of no requests would sort as the best.
+                metrics[name][metrics["completed"] == 0] = np.nan
             outcomes.record(index, {name: metrics[name] for name in sorted(metrics, key=_place)})
         return outcomes
 
