@@ -83,6 +83,12 @@ def test_a_serving_row_is_what_simulate_gives_or_the_reason_it_gives_nothing(pat
     assert 0 < table["feasible"].sum() < (table["reason"] == "").sum() < table["completed"].count() < len(table)
 
 
+def test_a_design_that_serves_nothing_has_no_latency(path):
+    design = {"tensor_parallel_size": [1], "max_model_len": [10], "max_num_seqs": [4], "rate_scale": [1]}
+    row = Evaluator(jaxsim.read_study(path))(design).iloc[0]
+    assert (row["failed"], row["output_throughput"], np.isnan(row["p99_ttft_ms"])) == (200, 0, True)
+
+
 def test_rows_are_the_table_in_plain_values(path):
     table = jaxsim.sweep(path)
     study = jaxsim.read_study(path)
@@ -209,6 +215,7 @@ def test_two_sweeps_do_not_write_one_file(path):
         ("", "", "trace.csv", "would be overwritten"),
         ("", "", "out.xlsx", ".parquet or .csv"),
         ("", "", "nowhere/out.csv", "a folder that exists"),
+        ('trace = "trace.csv"', "", "out.csv", "Give a load"),
         ("trace.csv", "none.csv", "out.csv", "Cannot read"),
         ("rtxpro6000", "rtxpro600", "out.csv", "Did you mean rtxpro6000"),
         ("p99_ttft_ms", "p99_ttft", "out.csv", "Did you mean p99_ttft_ms"),

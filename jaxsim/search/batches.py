@@ -118,7 +118,7 @@ def _compiled(function: Callable[..., Any], structure: Any, types: Any, lanes: i
     batch = [jax.ShapeDtypeStruct((lanes * devices, *shape), dtype) for shape, dtype in types]
     used = np.zeros(devices, int)
     compiled = _jitted_batch.compiled(used, *batch, function=function, structure=structure, lockstep=lockstep)
-    memory = compiled.memory_analysis()
+    memory: Any = compiled.memory_analysis()
     # The arguments are held once as they were made, and once stacked.
     fitting = spare_bytes() / (memory.temp_size_in_bytes + 2 * memory.argument_size_in_bytes)
     least, most = (1, 2) if lockstep else (cores(), 4 * cores())

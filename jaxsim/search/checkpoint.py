@@ -25,9 +25,10 @@ _RECORD = "sweep.json"
 def fingerprint(study: Study, samples: int | None, seed: int) -> dict[str, str]:
     """A digest of each thing that the table depends on, by a name for messages."""
     settings = sorted(study.fixed.items()), sorted(study.by_gpu.items()), sorted(study.constraints.items())
+    metrics = sorted(metric for metric, _ in study.objectives if isinstance(metric, str))  # One may ask for capacities.
     models = [study.resolved("model", model) for model in study.values("model")]
     digests = {
-        "the study": _digest((settings, list(study.variables.items()))),
+        "the study": _digest((settings, metrics, list(study.variables.items()))),
         "the choice of samples": _digest(samples and (samples, seed)),
         "the version of jaxsim": version("jaxsim-llm"),
         "the model": _digest([load_model(model) for model in models if isinstance(model, str | Path)]),

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import psutil
 from jax.sharding import Mesh, PartitionSpec
+from threadpoolctl import ThreadpoolController
 
 from jaxsim.kernel.launch import batches_in_lockstep
 from jaxsim.programs import KeptJit
@@ -27,6 +28,16 @@ def cores() -> int:
 def threads() -> ThreadPoolExecutor:
     """One for each core. They are enough, as compiled code and NumPy release the interpreter's lock."""
     return ThreadPoolExecutor(cores(), "jaxsim")
+
+
+def single_threaded_blas() -> Any:
+    """A context. The cores are busy already, and the threads of NumPy's BLAS would spin on them."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
 
 
 def spare_bytes() -> int:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jaxsim.errors import InputError
+from jaxsim.search.devices import single_threaded_blas
 from jaxsim.search.outcomes import Columns, Outcomes
 from jaxsim.search.serving_designs import ServingDesigns
 from jaxsim.search.settings import SETTINGS, checked_value, gpu_of
@@ -72,7 +73,8 @@ class Evaluator:
         if count and (missing := [name for name in self.study.variables if name not in designs]):
             raise InputError(f"The designs lack {', '.join(missing)}. Give a value for each variable of the study.")
         designs = {name: self._typed(name, designs.get(name, np.zeros(0))) for name in self.study.variables}
-        outcomes = self._designs(designs, count)
+        with single_threaded_blas():
+            outcomes = self._designs(designs, count)
         for name in designs:  # Such as a training layout's degrees, which come back as they were given.
             outcomes.metrics.pop(name, None)
         feasible = ~outcomes.has_reason

@@ -57,7 +57,7 @@ class Candidates(NamedTuple):
     tables: Float[np.ndarray, "entries splits"] | None  # None if the GPU's speeds differ from design to design.
     constants: tuple[tuple[str, int], ...]  # The `VARIANTS` that the whole study fixes.
     first: Index
-    count: Index
+    length: Index
 
 
 class _Constants(eqx.Module):

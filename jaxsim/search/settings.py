@@ -32,7 +32,7 @@ _WANTED = {bool: "true or false", float: "a number", int: "a whole number", str:
 
 class Setting(NamedTuple):
     type: type  # One of `_WANTED`.
-    objects: tuple[type, ...] = ()  # What Python may give instead. `Path` marks text that may name a file.
+    objects: tuple[Any, ...] = ()  # What Python may give instead. `Path` marks text that may name a file.
 
 
 def _settings_of(function: Any, *but: str) -> dict[str, Setting]:
@@ -147,3 +147,7 @@ def check_spec(gpu: Gpu, name: str, value: float) -> None:
 
 def gpu_of(gpu: Any) -> Gpu:
     return gpu if isinstance(gpu, Gpu) else load_gpu(gpu)
+
+
+def is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | range | np.ndarray)

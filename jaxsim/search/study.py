@@ -3,14 +3,26 @@
 import dataclasses
 import difflib
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxsim.errors import InputError
-from jaxsim.search.settings import POOL, SETTINGS, Kind, Setting, Settings, canonical, checked_value, flag, prefix_of
+from jaxsim.search.goals import Bound, Objective, constraints_of, objectives_of
+from jaxsim.search.settings import (
+    POOL,
+    SETTINGS,
+    Kind,
+    Setting,
+    Settings,
+    canonical,
+    checked_value,
+    flag,
+    is_list,
+    prefix_of,
+)
 from jaxsim.search.variables import Choices, Range, Variable
 from jaxsim.serving.disaggregation import PREFIXES
 from jaxsim.serving.load import slo_of
@@ -19,18 +31,6 @@ MAX_POINTS = 1_000_000  # Of one range.
 _RANGE_KEYS = ("min", "max", "log", "points", "step")
 _REQUIRED: dict[Kind, tuple[str, ...]] = {"serving": ("model",), "training": ("model", "gpu", "gpus")}
 _OWN_KEYS = ("maximize", "minimize", "constraints", "prefill", "decode", "variables")
-
-
-class Objective(NamedTuple):
-    metric: str | Callable[..., Any]  # From Python, a function of the result.
-    maximize: bool
-
-
-class Bound(NamedTuple):
-    """Both ends are allowed."""
-
-    min: float = -math.inf
-    max: float = math.inf
 
 
 class Study:
@@ -76,8 +76,8 @@ class Study:
                 )
         for goodput in self.values("goodput"):
             slo_of(goodput)
-        self.objectives = _objectives(maximize, minimize)
-        self.constraints = _constraints({} if constraints is None else constraints)
+        self.objectives = objectives_of(maximize, minimize)
+        self.constraints = constraints_of({} if constraints is None else constraints)
 
     def settings(self, design: Mapping[str, Any], names: Container[str] | None = None) -> Settings:
         """All that describe one design, or those among `names`, from its variables' values. Paths are absolute."""
@@ -140,7 +140,7 @@ class Study:
 
     def _add(self, name: str, setting: Setting, value: Any) -> None:
         def checked(value: Any) -> Any:
-            if name in ("goodput", "overlap") and _is_list(value):
+            if name in ("goodput", "overlap") and is_list(value):
                 value = ",".join(map(str, value))
             return checked_value(name, setting, value, needs_unit=self.source is not None)
 
@@ -151,17 +151,13 @@ class Study:
             self.variables[name] = _range(name, setting, dict(value), checked)
         elif isinstance(value, Mapping):
             self.by_gpu[name] = {gpu: checked(each) for gpu, each in value.items()}
-        elif _is_list(value) and (name != "goodput" or any(map(_is_list, value))):  # That flag is repeated.
+        elif is_list(value) and (name != "goodput" or any(map(is_list, value))):  # That flag is repeated.
             values = [checked(each) for each in value]
             if not values or not all(isinstance(each, bool | int | float | str) for each in values):
                 raise InputError(f"{flag(name)} needs one choice or more, each a number, a name or a file's path.")
             self.variables[name] = Choices(tuple(dict.fromkeys(values)))
         else:
             self.fixed[name] = checked(value)
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple | range | np.ndarray)
 
 
 def _flattened(settings: Mapping[str, Any], kind: Kind, prefix: str = "") -> Settings:
@@ -206,38 +202,3 @@ def _range(name: str, setting: Setting, given: dict[str, Any], checked: Any) -> 
         if not holds:
             raise InputError(f"In the range of {flag(name)}, {rule}.")
     return span
-
-
-def _metric(key: str) -> str:
-    return key.strip().lower().replace("-", "_")
-
-
-def _objectives(maximize: Any, minimize: Any) -> tuple[Objective, ...]:
-    objectives = []
-    for metrics, is_maximized in (maximize, True), (minimize, False):
-        for metric in metrics if _is_list(metrics) else [] if metrics is None else [metrics]:
-            if not isinstance(metric, str) and not callable(metric):
-                raise InputError(f'{metric!r:.60} is not a metric. Name one, such as maximize = "request_goodput".')
-            objectives.append(Objective(_metric(metric) if isinstance(metric, str) else metric, is_maximized))
-    if len(objectives) > 2:
-        raise InputError("Give one objective, or two for a Pareto front. Make the others constraints.")
-    return tuple(objectives)
-
-
-def _constraints(constraints: Any) -> dict[str, Bound]:
-    example = "such as p99_ttft_ms = { max = 500 }"
-    if not isinstance(constraints, Mapping):
-        raise InputError(f"constraints must be a table of metrics with their bounds, {example}.")
-    bounds = {}
-    for metric, ends in constraints.items():
-        ends = ends._asdict() if isinstance(ends, Bound) else ends
-        if not isinstance(ends, Mapping) or not ends or not ends.keys() <= {"min", "max"}:
-            raise InputError(
-                f"The constraint on {metric} is {ends!r:.60}; give its min, its max or both, {example}. "
-                "Settings go above the [constraints] line."
-            )
-        bound = Bound(**{end: checked_value(f"{metric}.{end}", Setting(float), ends[end]) for end in ends})
-        if bound.min > bound.max or _metric(metric) in bounds:
-            raise InputError(f"Give one constraint on {metric}, with its min at most its max.")
-        bounds[_metric(metric)] = bound
-    return bounds

@@ -42,7 +42,7 @@ def sweep(
     described = study if isinstance(study, Study) else together(lambda: read_study(study))
     designs = together(lambda: Designs(described.variables, samples, sample_seed))
     checkpoint = None if output is None or jax.process_index() else Checkpoint(Path(output))
-    together(lambda: checkpoint and _check_output(checkpoint.output, described))
+    together(lambda: _check_output(checkpoint, described))
     evaluator = together(lambda: Evaluator(described, -(-designs.count // jax.process_count())))
     is_compared = output is not None or jax.process_count() > 1
     digests = _agreed(lambda: fingerprint(described, samples, sample_seed) if is_compared else {})
@@ -82,9 +82,10 @@ def sweep(
     return table
 
 
-def _check_output(output: Path, study: Study) -> None:
-    is_csv(output)
-    check_outputs([output], inputs=[study.source, *study.files().values()])
+def _check_output(checkpoint: Checkpoint | None, study: Study) -> None:
+    if checkpoint is not None:
+        is_csv(checkpoint.output)
+        check_outputs([checkpoint.output], inputs=[study.source, *study.files().values()])
 
 
 def _agreed(digests: Callable[[], dict[str, str]]) -> dict[str, str]:

@@ -28,15 +28,13 @@ from jaxsim.search.settings import (
     spec_fields,
 )
 from jaxsim.search.study import Study
-from jaxsim.serving.upkeep import rated_power_w
+from jaxsim.search.training_columns import check_columns, whole_columns
 from jaxsim.specs.units import GIB
 from jaxsim.topology import FABRICS, Fabric, Prices, bill_of_materials, make_prices
-from jaxsim.topology.bill import check_price
-from jaxsim.topology.fabric import check_sizes, checked_link
 from jaxsim.training import RECOMPUTE, Job, training_job
 from jaxsim.training.iteration import utilizations
 from jaxsim.training.layout import VARIANTS
-from jaxsim.training.recipe import check_choice, overlap_of
+from jaxsim.training.recipe import overlap_of
 from jaxsim.training.search import too_large
 from jaxsim.training.space import code_of, layout_cases
 
@@ -55,7 +53,8 @@ def job_of(settings: Settings) -> Job:
     for name, value in spec.items():
         check_spec(gpu, name, value)
     power_w = settings.get("gpu_power_w", gpu.power_w)
-    return training_job(**given | {"gpu": dataclasses.replace(gpu, power_w=power_w, **spec_fields(gpu, spec))})
+    given["gpu"] = dataclasses.replace(gpu, power_w=power_w, **spec_fields(gpu, spec))
+    return training_job(**given)
 
 
 def layout_settings(settings: Settings) -> Settings:
@@ -111,12 +110,8 @@ class TrainingDesigns:
             except InputError as error:
                 outcomes.refuse(index, str(error))
                 continue
-            columns = _defaults(job) | self.study.settings(dict(key), {*_COLUMNS} - SPEC.keys())
-            columns = {
-                name: np.array([value], object if isinstance(value, str) else None) for name, value in columns.items()
-            }
-            columns = {name: np.broadcast_to(value, count) for name, value in columns.items()} | designs
-            _check(job, chosen(columns, _COLUMNS), index, outcomes)
+            columns = whole_columns(job, self.study.settings(dict(key), {*_COLUMNS} - SPEC.keys()), designs, count)
+            check_columns(job, chosen(columns, _COLUMNS), index, outcomes)
             tasks = self._tasks(key, columns, index[~outcomes.has_reason[index]], outcomes)
             for done, metrics, fits, reasons in threads().map(functools.partial(_evaluate, job, columns), list(tasks)):
                 outcomes.record(done[fits], {name: values[fits] for name, values in metrics.items()})
@@ -184,43 +179,6 @@ class TrainingDesigns:
 
 def _codes(field: str, values: np.ndarray) -> np.ndarray:
     return np.array([code_of(field, value) for value in values]) if values.dtype == object else values
-
-
-def _defaults(job: Job) -> Settings:
-    fabric, gpu = job.fabric, job.hardware.gpu
-    return {
-        "fabric": FABRICS[int(fabric.kind)],
-        "hb_domain_size": min(gpu.hb_domain_size, job.gpus),
-        "gpu_power_w": rated_power_w(gpu),
-        "radix": int(fabric.radix),
-        "oversubscription": float(fabric.oversubscription),
-        **{f"{name}_bandwidth": float(getattr(fabric, name).bandwidth_bytes_per_s) for name in ("hb", "nic")},
-        **{f"{name}_latency": float(getattr(fabric, name).latency_s) for name in ("hb", "nic")},
-    }
-
-
-def _check(job: Job, columns: Columns, index: Index, outcomes: Outcomes) -> None:
-    """By the checks that one design gets, made on only a few of the values."""
-
-    def check(name: str, value: Any) -> None:
-        link, _, part = name.partition("_")
-        if name in LAYOUT_FIELDS:
-            code_of(LAYOUT_FIELDS[name], value)
-        elif name in SPEC:
-            check_spec(job.hardware.gpu, name, value)
-        elif name in PRICES:
-            check_price(name, value)
-        elif name == "fabric":
-            check_choice("--fabric", value, FABRICS)
-        elif part in ("bandwidth", "latency"):
-            checked_link(link, *((value, None) if part == "bandwidth" else (None, value)), 1, 0)
-
-    for name, values in columns.items():
-        outcomes.check(index, values, functools.partial(check, name))
-    domains, radixes = columns["hb_domain_size"], columns["radix"]
-    for group in groups([values[index] for values in (domains, radixes) if values.strides[0]], len(index)):
-        sizes = job.gpus, domains[index[group[0]]].item(), radixes[index[group[0]]].item()
-        outcomes.check(index[group], columns["oversubscription"], functools.partial(check_sizes, *sizes))
 
 
 def _evaluate(job: Job, columns: Columns, task: tuple[Index, Candidates]) -> tuple[Index, Columns, Any, Any]:

@@ -72,7 +72,8 @@ def layout_cases(job: Job, fixed: dict[str, Int[np.ndarray, " cases"]], count: i
     """The layouts of `count` cases at once, each with its own values, by `code_of`, of the `fixed` fields."""
     fixed = {name: np.full(count, code_of(name, value)) for name, value in job.preset_layout} | fixed
     columns: dict[str, np.ndarray] = {}
-    case, refusals = np.arange(count), {}
+    refusals: dict[int, str] = {}
+    case = np.arange(count)
     for name, values, is_valid, rule in _choices(job, "sequence_parallel" in fixed, _placements(job)):
         values = np.asarray(values, np.int32)
         earlier = {key: column[:, None] for key, column in columns.items()}
