@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxsim.search.study import Objective
+from jaxsim.search.goals import Objective
 
 Metric = str | Callable[..., Any]
 Column = Callable[[Metric], Float[np.ndarray, " n"]]  # A metric's values, for some designs.

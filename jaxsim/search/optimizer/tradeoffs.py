@@ -5,12 +5,12 @@ import copy
 import numpy as np
 
 from jaxsim.search.evaluator import Evaluator
+from jaxsim.search.goals import Bound, Objective
 from jaxsim.search.optimizer.answer import Design, design_at
 from jaxsim.search.optimizer.goal import Goal, Limit
 from jaxsim.search.optimizer.ledger import Ledger
 from jaxsim.search.optimizer.strategy import NOTICEABLE, Strategy
 from jaxsim.search.pareto import undominated
-from jaxsim.search.study import Bound, Objective
 from jaxsim.serving.rate_search import TOLERANCE
 
 RELAXATION = 0.1
