@@ -18,7 +18,11 @@ from pyarrow import json as arrow_json
 
 import jaxsim
 
-ARROW_READERS = {"azure.csv": csv.read_csv, "azure.parquet": parquet.read_table, "mooncake.jsonl": arrow_json.read_json}
+ARROW_READERS = {
+    "azure.csv": csv.read_csv,
+    "shuffled.parquet": parquet.read_table,
+    "mooncake.jsonl": arrow_json.read_json,
+}
 ENGINE = ["--model", "Meta-Llama-3.1-8B", "--gpu", "h200"]
 ROWS_AT_ONCE = 100_000
 
@@ -31,13 +35,14 @@ def write_traces(folder: Path, requests: int) -> None:
     dates = np.datetime64("2024-05-10", "us") + (time_s * 1e6).astype("timedelta64[us]")
     table = pa.table({"TIMESTAMP": dates, "ContextTokens": prompts, "GeneratedTokens": outputs})
     csv.write_csv(table, folder / "azure.csv")
-    parquet.write_table(table, folder / "azure.parquet")
+    parquet.write_table(table.take(rng.permutation(requests)), folder / "shuffled.parquet")
     with (folder / "mooncake.jsonl").open("w") as file:
         for first in range(0, requests, ROWS_AT_ONCE):
             rows = np.arange(first, min(first + ROWS_AT_ONCE, requests))
             counts = -(-prompts[rows] // 512)
             place = np.arange(8)
-            ids = np.where(place < 5, rows[:, None] // 4 * 4, rows[:, None]) * 8 * (place > 0) + place
+            is_shared = (place < 5) & (place < counts[:, None] - 1)  # A last block is partly filled, and its own.
+            ids = np.where(is_shared, rows[:, None] // 4 * (place > 0) * 16, rows[:, None] * 16 + 8) + place
             lists = pa.ListArray.from_arrays(np.append(0, np.cumsum(counts)), ids[place < counts[:, None]].astype(str))
             cells = [pa.array(column[rows].astype(int)).cast("string") for column in (time_s * 1e3, prompts, outputs)]
             lines = pc.binary_join_element_wise(
@@ -74,11 +79,13 @@ def main() -> None:
         writer.join()
         simulate = ["simulate", *ENGINE, "--json", "--requests-out", folder / "requests.csv", "--trace"]
         commands = {file: command(*simulate, folder / file) for file in ARROW_READERS}
+        cluster = command(*simulate, folder / "shuffled.parquet", "--replicas", 4)
         print("| File | Size | `read_trace` | Arrow's reader | `simulate --requests-out` |\n" + "| --- " * 5 + "|")
         for file, arrow_read in ARROW_READERS.items():
             ours_s, arrow_s = (cpu_s(read, folder / file) for read in (jaxsim.read_trace, arrow_read))
             size = f"{(folder / file).stat().st_size / 1e6:,.0f} MB"
             print(f"| `{file}` | {size} | {ours_s:.1f} s | {arrow_s:.1f} s | {commands[file]} |", flush=True)
+        print(f"| `shuffled.parquet`, `--replicas 4` | | | | {cluster} |")
 
 
 if __name__ == "__main__":

@@ -39,7 +39,9 @@ def padded_in_send_order(workload: Workload, with_prefixes: bool) -> Workload:
         columns = jax.tree.map(lambda column: jnp.asarray(column)[order], columns)
     arrival_s, prompt_tokens, output_tokens, leaf = resized(columns, bucket(len(workload)))
     if tree is not None:
-        nodes = 1 << (bucket(len(tree.parent)) - 1).bit_length()
+        nodes = bucket(len(tree.parent))
+        if nodes < 2**20:  # Fewer sizes still, while memory is no concern.
+            nodes = 1 << (nodes - 1).bit_length()
         parent, end_tokens = resized((tree.parent, tree.end_tokens), nodes)
         tree = PrefixTree(parent, end_tokens, leaf)
     return replace(
