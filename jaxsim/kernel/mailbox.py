@@ -35,23 +35,16 @@ class Mailbox(Part):
 
     def post(self, item: Array, due: Array) -> None:
         due, is_empty = jnp.maximum(due, self.last_due), self.is_empty
-
-        @self.machine.when(~is_empty)
-        def _() -> None:
-            self.envelopes.follower[self.last], self.envelopes.follower_due[self.last] = item, due
-
+        ahead = jnp.where(is_empty, item, self.last)  # The last item's own envelope is never read.
+        self.envelopes.follower[ahead], self.envelopes.follower_due[ahead] = item, due
         self.first, self.next_due = jnp.where(is_empty, item, self.first), jnp.minimum(due, self.next_due)
         self.last, self.last_due = item, due
 
     def take(self) -> Array:
         item = self.first
-        self.next_due = jnp.inf
-
-        @self.machine.when(item != self.last)
-        def _() -> None:
-            self.first, self.next_due = self.envelopes.follower[item], self.envelopes.follower_due[item]
-
+        self.first = self.envelopes.follower[item]
+        self.next_due = jnp.where(item == self.last, jnp.inf, self.envelopes.follower_due[item])
         return item
 
     def collect(self, until: Array, receive: Callable[[Array], None]) -> None:
-        self.machine.loop(lambda: self.next_due <= until)(lambda: receive(self.take()))
+        self.machine.loop(lambda: (self.next_due <= until) & ~self.is_empty)(lambda: receive(self.take()))

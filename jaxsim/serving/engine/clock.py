@@ -39,24 +39,23 @@ class Clock(Part):
         self.start_s = jnp.maximum(self.end_s, self.planned_s)
 
     def open(self, batch: Batch, steps: Array, has_decodes: Array) -> None:
+        """A run of no steps leaves the clock as it is."""
         self.first_s, self.steps = self.cost.step_s(batch), steps
         self.growth_s = self.cost.step_s(after_steps(batch, 1)) - self.first_s
-        self._set_next_plan()
+        self.planned_s = jnp.where(steps > 0, self._next_plan_s, self.planned_s)
 
-    def sleep(self, condition: Array) -> None:
+    def sleep(self, condition: Array, mail_s: Array) -> None:
         """Plan nothing until mail comes."""
         self.start_s = jnp.where(condition, self.planned_s, self.start_s)
-        self.planned_s = jnp.where(condition, jnp.inf, self.planned_s)
+        self.planned_s = jnp.where(condition, jnp.maximum(self.planned_s, mail_s), self.planned_s)
 
     def notice(self, mail_s: Array) -> None:
         """Have a plan made as soon as the engine can know of something that happens at `mail_s`."""
 
         @self.machine.when((mail_s < self.planned_s) & (self.steps != 1))
         def _() -> None:
-            is_open, wake_s = self.steps > 0, jnp.maximum(mail_s, self.start_s)
             self.steps = self.steps_planned_before(mail_s)
-            self._set_next_plan()
-            self.planned_s = jnp.where(is_open, self.planned_s, wake_s)
+            self.planned_s = jnp.where(self.steps > 0, self._next_plan_s, jnp.maximum(mail_s, self.start_s))
 
     def steps_planned_before(self, time_s: Array) -> Array:
         """Of the open run."""
@@ -68,26 +67,28 @@ class Clock(Part):
 
     def end(self) -> None:
         """The open run can no longer be cut short."""
-        self.end_s = self.start_s + self.steps * self.mean_step_s
+        self.end_s = jnp.where(self.steps > 0, self.start_s + self.steps * self.mean_step_s, self.end_s)
         self.busy_s += self.steps * self.mean_step_s
 
     def close(self) -> None:
-        self.steps, self.start_s = 0, self.planned_s
-        self.turn += 1
+        self.start_s = jnp.where(self.steps > 0, self.planned_s, self.start_s)
+        self.turn += self.steps > 0
+        self.steps = 0
 
     def token_s(self, lane: Array) -> Array:
         """When the decodes of a lane get their latest token."""
         return self.end_s
 
-    def _set_next_plan(self) -> None:
+    @property
+    def _next_plan_s(self) -> Array:
         known = self.steps - (self.in_flight - 1)
-        self.planned_s = self.start_s + known * (self.first_s + self.growth_s * (known - 1) / 2)
+        return self.start_s + known * (self.first_s + self.growth_s * (known - 1) / 2)
 
 
 class PipelineClock(Clock):
     """One step a turn. The engine has a place for each stage, and plans again when the oldest step in them returns."""
 
-    open_end_s = Register(0.0)
+    open_end_s = Register(-jnp.inf)
 
     def __init__(self, bank: Bank, cost: StepCost, stages: int, is_async: bool) -> None:
         super().__init__(bank, cost, stages)
@@ -99,6 +100,9 @@ class PipelineClock(Clock):
         self.start_s = jnp.maximum(self.stage_free_s[0][0], self.planned_s)
 
     def open(self, batch: Batch, steps: Array, has_decodes: Array) -> None:
+        self.machine.when(steps > 0)(lambda: self._pass_through(batch, has_decodes))
+
+    def _pass_through(self, batch: Batch, has_decodes: Array) -> None:
         place, has_tokens = self.turn % self.in_flight, batch.decodes + batch.chunks > 0
         stages_s, free_s, token_s = self.cost.stages_s(batch, self.in_flight), self.stage_free_s[0], self.token_s(place)
         # With async scheduling a decode is in every step, and the first stage waits for its token from the last.

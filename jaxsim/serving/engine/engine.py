@@ -104,12 +104,12 @@ class Engine:
             (batch, steps), sequences = lockstep.slowest(outlook.steps), lockstep.sequences
         is_busy = outlook.is_busy | ~clock.is_quiet
         self.records.opened(batch, sequences, self.planner.blocked)
-        self.machine.when(is_busy)(lambda: clock.open(batch, steps, outlook.has_decodes))
-        clock.sleep(~is_busy)
+        clock.open(batch, jnp.where(is_busy, steps, 0), outlook.has_decodes)
+        clock.sleep(~is_busy, outlook.mail_s)
         clock.notice(outlook.mail_s)
 
     def complete(self) -> None:
-        """Close the open run. With steps in flight its last has yet to end, and the results handled are older ones."""
+        """Close the open run, if any. With steps in flight its last has yet to end, and older results are handled."""
         clock, replica = self.clock, self.replica
         clock.end()
         self.records.ended(clock)
@@ -123,8 +123,7 @@ class Engine:
             replica.select_lane(self.planner.lane)
         # This only spares the plan that would find nothing to do.
         is_idle = (replica.requests.running + replica.requests.waiting == 0) & replica.results.is_empty & clock.is_quiet
-        clock.sleep(is_idle)
-        return clock.notice(self.next_mail_s)
+        return clock.sleep(is_idle & (clock.planned_s < jnp.inf), self.next_mail_s)
 
     def _over_ranks(self, visit: Callable[[Array, Carry], Carry], start: Carry) -> Carry:
         def advance(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
@@ -155,7 +154,7 @@ class Engine:
 
     def _complete_rank(self) -> None:
         clock, decodes = self.clock, self.decodes
-        self.kv.free -= decodes.blocks_needed(decodes.step + 1, clock.steps - 1)
+        self.kv.free -= decodes.blocks_needed(decodes.step + 1, jnp.maximum(clock.steps - 1, 0))
         decodes.step += clock.steps
         self.records.gaps.add(decodes.count, clock.first_s, clock.growth_s, clock.steps)
         self._start_decodes()
@@ -172,6 +171,11 @@ class Engine:
         replica, records, token_s = self.replica, self.records, self.clock.end_s
         replica.prefills = 0
 
+        def first_token(request: Array) -> None:
+            replica.first_token_s[request] = token_s
+            replica.sample_load(2 * request)
+            records.log.event(Event.FIRST_TOKEN, request)
+
         @self.machine.count(self.planner.chunks)
         def _(index: Array) -> None:
             entry = replica.prefill_list[index]
@@ -186,12 +190,7 @@ class Engine:
                     replica.lane[request] = self.planner.lane
                 resumed = tokens > replica.prompt_tokens(request)
                 self.machine.when(resumed)(lambda: records.gaps.add(1, token_s - replica.last_token_s[request]))
-
-                @self.machine.when(~resumed)
-                def _() -> None:
-                    replica.first_token_s[request] = token_s
-                    replica.sample_load(2 * request)
-                    records.log.event(Event.FIRST_TOKEN, request)
+                self.machine.when(~resumed)(lambda: first_token(request))
 
     def _finish_decodes(self) -> None:
         replica, clock = self.replica, self.clock

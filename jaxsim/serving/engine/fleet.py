@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool
 
 from jaxsim.kernel import Machine, Mailbox, Memory, Part, Register, Tournament
 from jaxsim.serving.cluster import Pool
+from jaxsim.serving.engine.clients import Clients
 from jaxsim.serving.engine.engine import Engine, Outside
 from jaxsim.serving.engine.planner import Pull
 from jaxsim.serving.engine.router import Loads, RoundRobin
@@ -64,12 +65,12 @@ class Fleet(Part):
         self._select(self.rank_of(request))
         self._post(self.replica.transfers, request, pulled_s)
 
-    def take_turn(self, next_send_s: Callable[[], Array]) -> None:
+    def take_turn(self, clients: Clients) -> None:
         """The soonest engine completes its run, and plans unless a client first sends in answer to that."""
         now_s = self.next_s
         self._select(self.soonest * self.pool.ranks)
         self.machine.when(self.clock.steps > 0)(self.engine.complete)
-        self.machine.when((self.clock.planned_s <= now_s) & (next_send_s() > now_s))(self.engine.plan)
+        self.machine.when((self.clock.planned_s <= now_s) & (clients.next_s > now_s))(self.engine.plan)
         self._reschedule()
 
     def _route(self, request: Array, now_s: Array) -> Array:

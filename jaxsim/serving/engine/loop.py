@@ -75,11 +75,16 @@ def run_cluster(
     @machine.loop(lambda: jnp.minimum(clients.next_s, next_turn_s()) < jnp.inf)
     def _() -> None:
         clients.send(next_turn_s, dispatch)
+        if first is last and first.agenda is None:
+            # With one engine to choose from, the branches can go. XLA spends a quarter of the time on them.
+            first.engine.complete()
+            clients.send(next_turn_s, dispatch)
+            return first.engine.plan()
         if first is last:
-            return first.take_turn(lambda: clients.next_s)
+            return first.take_turn(clients)
         is_firsts = first.next_s <= last.next_s
-        machine.when(is_firsts)(lambda: first.take_turn(lambda: clients.next_s))
-        return machine.when(~is_firsts)(lambda: last.take_turn(lambda: clients.next_s))
+        machine.when(is_firsts)(lambda: first.take_turn(clients))
+        return machine.when(~is_firsts)(lambda: last.take_turn(clients))
 
     records = [fleet.engine.records for fleet in fleets]
     return Run(

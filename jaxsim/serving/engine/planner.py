@@ -139,12 +139,9 @@ class Planner(Part):
         replica.release(victim, computed, comes_back=~finishing)
         replica.tokens[victim] = jnp.where(decoding, computed + 1, replica.tokens[victim])
         replica.prefills -= prefilling
+        replica.lane[victim] = jnp.where(finishing, RELEASED, 0)
+        self.machine.when(finishing)(lambda: self.requests.remove(victim))
         self.machine.when(~finishing)(lambda: self.requests.requeue(victim))
-
-        @self.machine.when(finishing)
-        def _() -> None:
-            self.requests.remove(victim)
-            replica.lane[victim] = RELEASED
 
     def _try_to_admit(self) -> None:
         replica, request = self.replica, self.requests.head

@@ -41,7 +41,7 @@ class Records(Part):
 
     def ended(self, clock: Clock) -> None:
         if self.open_run is None:
-            return self.log.count_turn()
+            return self.log.count_turn(clock.steps)
         row = self.open_run[0]
         middle = after_steps(batch_of(row[:-2], self.is_lockstep), clock.steps >> 1)
         if self.census is None:

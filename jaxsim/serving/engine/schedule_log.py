@@ -81,10 +81,10 @@ class Recorder(Part):
         sizes = middle.decodes, context_mean, middle.context_max, window_mean, middle.chunks, middle.prefill_tokens
         self._write("turns", self.turn_count, jnp.stack(Turn(steps, *sizes, blocked, self.event_count)))
         self._write("turn_times_s", self.turn_count, jnp.stack([mean_step_s, middle.chunk_s]))
-        self.count_turn()
+        self.count_turn(steps)
 
-    def count_turn(self) -> None:
-        self.turn_count += 1
+    def count_turn(self, steps: Array) -> None:
+        self.turn_count += steps > 0
 
     def chunk(self, tokens: Array, cached: Array) -> None:
         self._write("chunks", self.chunk_count, jnp.stack([self.turn_count, tokens, cached]))
