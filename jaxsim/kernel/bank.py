@@ -34,16 +34,13 @@ class Bank:
                 self._tables.append((alike, Memory(self.machine, jnp.tile(self._row(alike, dtype), (self.size, 1)))))
 
     def select(self, index: Array) -> None:
-        if (index_cell := self._index_cell) is None:
-            return
-
-        @self.machine.when(index != self.index)
-        def _() -> None:
-            for cells, table in self._tables:
-                table[self.index] = self._row(cells, table.array.dtype)
-                for cell, value in zip(cells, jnp.unstack(table[index]), strict=True):
-                    self.machine.assign(cell, value)
-            self.machine.assign(index_cell, index)
+        # Saving and loading the same copy costs less than the branch that would spare it.
+        for cells, table in self._tables:
+            table[self.index] = self._row(cells, table.array.dtype)
+            for cell, value in zip(cells, jnp.unstack(table[index]), strict=True):
+                self.machine.assign(cell, value)
+        if self._index_cell is not None:
+            self.machine.assign(self._index_cell, index)
 
     def values(self, part: Part, register: str) -> Shaped[Array, " size"]:
         """One register in every copy, once the program has ended."""
