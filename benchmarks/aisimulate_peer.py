@@ -54,19 +54,27 @@ def run_aisimulate(
     enable_prefix_caching: bool = False,
     num_gpu_blocks: int | None = None,
     repeats: int = 3,
+    replicas: tuple[int, ...] = (1,),
+    rate_scale: float = 1.0,
 ) -> PeerRun:
-    """Replay an Azure CSV or a Mooncake JSONL trace with 512-token ids. Each time is the least of `repeats`."""
+    """Replay an Azure CSV or a Mooncake JSONL trace with 512-token ids. Each time is the least of `repeats`.
+
+    Two numbers of `replicas` are those of a prefill pool and a decode pool.
+    """
     kv_cache: dict[str, Any] = {"block_size": BLOCK_SIZE, "prefix_caching": enable_prefix_caching}
     if num_gpu_blocks is not None:
         kv_cache["capacity"] = {"type": "fixed", "blocks": num_gpu_blocks}
     scheduler = {"max_batched_tokens": max_num_batched_tokens, "max_sequences": max_num_seqs}
-    worker = {"scheduler": scheduler, "kv_cache": kv_cache}
-    lines = _mooncake_lines(Path(trace))
+    workers = {
+        role: {"scheduler": scheduler, "kv_cache": kv_cache, "parallelism": {"replicas": size}}
+        for role, size in zip(("prefill", "decode") if len(replicas) > 1 else ("aggregated",), replicas, strict=True)
+    }
+    lines = _mooncake_lines(Path(trace), rate_scale)
     if len(lines) < 50 * _BASELINE_REQUESTS:
         raise ValueError(f"{trace} has {len(lines)} requests; start-up noise would swamp fewer than a thousand.")
     # Alternating the two spreads any drift in the machine's speed over both.
     pairs = [
-        (_predict(executable, lines[:_BASELINE_REQUESTS], worker), _predict(executable, lines, worker))
+        (_predict(executable, lines[:_BASELINE_REQUESTS], workers), _predict(executable, lines, workers))
         for _ in range(repeats)
     ]
     baselines, runs = zip(*pairs, strict=True)
@@ -91,11 +99,12 @@ def run_aisimulate(
     )
 
 
-def _mooncake_lines(trace: Path) -> list[str]:
+def _mooncake_lines(trace: Path, rate_scale: float) -> list[str]:
     """AISimulate reads Mooncake's format only, and needs its ids even when nothing is shared."""
     if trace.suffix == ".jsonl":
-        return trace.read_text(encoding="utf-8").splitlines()
-    workload = read_trace(trace)
+        requests = map(json.loads, trace.read_text(encoding="utf-8").splitlines())
+        return [json.dumps(request | {"timestamp": request["timestamp"] / rate_scale}) for request in requests]
+    workload = read_trace(trace).at_rate(rate_scale)
     columns = workload.arrival_s.tolist(), workload.prompt_tokens.tolist(), workload.output_tokens.tolist()
     unused_ids = count()
     lines = []
@@ -106,15 +115,16 @@ def _mooncake_lines(trace: Path) -> list[str]:
     return lines
 
 
-def _predict(executable: str | Path, lines: list[str], worker: dict[str, Any]) -> _Command:
+def _predict(executable: str | Path, lines: list[str], workers: dict[str, Any]) -> _Command:
     with tempfile.TemporaryDirectory() as folder:
         trace, config = Path(folder, "trace.jsonl"), Path(folder, "config.yaml")
         trace.write_text("\n".join(lines) + "\n", encoding="utf-8")
         source = {"type": "trace", "format": "mooncake", "paths": [str(trace)]}
-        engine = {"mode": "aggregated", "model": MODEL, "hardware": HARDWARE, "backend": "vllm"}
+        mode = "disaggregated" if len(workers) > 1 else "aggregated"
+        engine = {"mode": mode, "model": MODEL, "hardware": HARDWARE, "backend": "vllm"}
         settings = {
             "traffic": {"source": source, "load": {"type": "trace_timestamps"}},
-            "engine": engine | {"workers": {"aggregated": worker}},
+            "engine": engine | {"workers": workers},
             "execution": {"resources": {"cpu_limit": 1}},
         }
         config.write_text(json.dumps(settings), encoding="utf-8")  # JSON is YAML.

@@ -23,16 +23,16 @@ SETTINGS = {
 RATES = (0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0, 1.25, 1.5, 2.0, 3.0)
 
 
-def slopes(deployment, workload, slo) -> dict[str, dict[str, float]]:
+def slopes(deployment, workload, slo, inputs, statistics) -> dict[str, dict[str, float]]:
     """By input and statistic: the least-squares slope of the logarithm, over nine exact runs."""
 
     def logarithms(name, change):
         summary = jaxsim.simulate(*scaled(deployment, workload, {name: 1 + change}), slo).summary
-        return np.log([summary[statistic] for statistic in TOLERANCES])
+        return np.log([summary[statistic] for statistic in statistics])
 
     return {
-        name: dict(zip(TOLERANCES, np.polyfit(CHANGES, [logarithms(name, h) for h in CHANGES], 1)[0], strict=True))
-        for name in inputs_of(deployment)
+        name: dict(zip(statistics, np.polyfit(CHANGES, [logarithms(name, h) for h in CHANGES], 1)[0], strict=True))
+        for name in inputs
     }
 
 
@@ -44,7 +44,7 @@ def errors_in_tolerances(deployment, workload) -> dict[tuple[str, str], float]:
     return {
         (statistic, name): abs(elasticity[statistic][name] - slope[statistic])
         / max(share * abs(slope[statistic]), least)
-        for name, slope in slopes(deployment, workload, slo).items()
+        for name, slope in slopes(deployment, workload, slo, inputs_of(deployment), TOLERANCES).items()
         for statistic, (share, least) in TOLERANCES.items()
     }
 

@@ -7,7 +7,7 @@ from jaxsim.kernel.machine import Machine, Memory, Part, Register
 from jaxsim.kernel.mailbox import Envelopes, Mailbox
 from jaxsim.kernel.recurrence import recur
 from jaxsim.kernel.tabulate import tabulate
-from jaxsim.kernel.tournament import Tournament
+from jaxsim.kernel.tournament import Tournament, precedes
 from jaxsim.kernel.xla_cpu import opaque
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "Tournament",
     "launch",
     "opaque",
+    "precedes",
     "recur",
     "tabulate",
 ]

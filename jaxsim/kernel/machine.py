@@ -65,6 +65,10 @@ class Machine:
         self.cells, carry, _ = loop(start) if self.nested or self.active is not None else as_one_function(loop, start)
         return carry
 
+    def value_if(self, condition: Bool[Array, ""], body: Callable[[], Carry], otherwise: Carry) -> Carry:
+        """`body() if condition else otherwise`."""
+        return self.repeat(lambda carry: carry[0], lambda _: (jnp.array(False), body()), (condition, otherwise))[1]
+
     def loop(self, condition: Callable[[], Any]) -> Callable[[Callable[[], None]], None]:
         """Decorates the body of a `while`."""
         return lambda body: self.repeat(lambda _: condition(), lambda _: body(), None)

@@ -29,3 +29,8 @@ class Tournament:
             return node >> 1, self.better(best, sibling)
 
         return self.nodes.machine.repeat(lambda carry: carry[0] > 0, climb, (self.leaves + slot, entry))[1]
+
+
+def precedes(one: Array | tuple[Array, Array], other: Array | tuple[Array, Array]) -> Array:
+    """Of two pairs: by their first entries, and then by their second."""
+    return (one[0] < other[0]) | ((one[0] == other[0]) & (one[1] < other[1]))

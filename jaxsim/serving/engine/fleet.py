@@ -5,11 +5,12 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxsim.kernel import Machine, Mailbox, Memory, Part, Register, Tournament
+from jaxsim.kernel import Machine, Mailbox, Memory, Part, Register, Tournament, precedes
 from jaxsim.serving.cluster import Pool
 from jaxsim.serving.engine.clients import Clients
 from jaxsim.serving.engine.engine import Engine, Outside
 from jaxsim.serving.engine.planner import Pull
+from jaxsim.serving.engine.prefix_router import PrefixRouter
 from jaxsim.serving.engine.router import Loads, RoundRobin
 from jaxsim.workload import Workload
 
@@ -38,6 +39,9 @@ class Fleet(Part):
         if pool.most_ranks > 1:
             self.router = (RoundRobin if pool.router.policy == "round-robin" else Loads)(machine, pool)
             self.rank = Memory(machine, jnp.zeros(len(workload), jnp.int16))
+        tree, self.by_prefix = workload.prefixes if pool.scheduler.enable_prefix_caching else None, None
+        if pool.router.policy == "prefix-aware" and isinstance(self.router, Loads) and tree is not None:
+            self.by_prefix = PrefixRouter(machine, pool, self.router, tree)
         if (size := pool.room.engines) > 1:
             self.agenda = Tournament(Memory(machine, jnp.full((2 * size, 2), jnp.inf)), size, pool.engines, _earlier)
         outside = Outside(answer, self._report, is_watched | isinstance(self.router, Loads), holds_kv, pull)
@@ -74,7 +78,7 @@ class Fleet(Part):
         self._reschedule()
 
     def _route(self, request: Array, now_s: Array) -> Array:
-        router, shared = self.router, self.replica.kv.shared
+        router = self.router
         if router is None or self.rank is None:
             return jnp.int64(0)
 
@@ -82,11 +86,7 @@ class Fleet(Part):
             self._select(rank)
             return self.engine.cached_tokens(request, now_s)
 
-        if isinstance(router, Loads) and self.pool.router.policy == "prefix-aware" and shared is not None:
-            shared_tokens = shared.blocks(request) * self.pool.scheduler.block_size
-            rank = router.choose_by_prefix(now_s, shared_tokens, cached_tokens)
-        else:
-            rank = router.choose(now_s)
+        rank = router.choose(now_s) if self.by_prefix is None else self.by_prefix.choose(request, now_s, cached_tokens)
         if isinstance(router, Loads):
             router.dispatched(rank)
         self.rank[request] = rank
@@ -112,4 +112,4 @@ class Fleet(Part):
 
 
 def _earlier(one: Array, other: Array) -> Array:
-    return jnp.where((one[0] < other[0]) | ((one[0] == other[0]) & (one[1] < other[1])), one, other)
+    return jnp.where(precedes(one, other), one, other)

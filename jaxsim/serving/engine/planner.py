@@ -126,16 +126,16 @@ class Planner(Part):
         prefilling, lane = (replica.prefills > 0) & (last_prefill == victim), replica.lane[victim]
         finishing = lane == FINISHING  # Its last token is in flight, and it finishes all the same.
 
-        def stop_decoding(_: tuple[Array, Array]) -> tuple[Array, Array]:
+        def stop_decoding() -> Array:
             replica.select_lane(lane)
             context = self.decodes.remove(victim)
             replica.select_lane(self.lane)
             replica.last_token_s[victim] = self.clock.token_s(lane)
-            return jnp.array(False), context
+            return context
 
         decoding = ~prefilling & ~finishing
         computed = jnp.where(finishing, replica.final_context(victim), prefilled)
-        computed = self.machine.repeat(lambda carry: carry[0], stop_decoding, (decoding, computed))[1]
+        computed = self.machine.value_if(decoding, stop_decoding, computed)
         replica.release(victim, computed, comes_back=~finishing)
         replica.tokens[victim] = jnp.where(decoding, computed + 1, replica.tokens[victim])
         replica.prefills -= prefilling

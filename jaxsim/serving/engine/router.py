@@ -1,7 +1,5 @@
 """Choosing the rank that serves a request."""
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -47,23 +45,6 @@ class Loads(Part):
     def choose(self, now_s: Array) -> Array:
         self._take_snapshot(now_s)
         return self.least % MAX_RANKS
-
-    def choose_by_prefix(self, now_s: Array, most_tokens: Array, cached_tokens: Callable[[Array], Array]) -> Array:
-        """The least load, less the prompt's tokens that a rank has cached, which are at most `most_tokens`."""
-        least_loaded = self.choose(now_s)
-
-        def consider(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            rank, best, best_tokens = carry
-            load_tokens = self.router.load_weight_tokens * (self.known[rank] // MAX_RANKS)
-            tokens = self.machine.repeat(
-                lambda look: look[0],
-                lambda _: (jnp.array(False), load_tokens - cached_tokens(rank)),
-                (load_tokens - most_tokens < best_tokens, load_tokens),
-            )[1]
-            return rank + 1, jnp.where(tokens < best_tokens, rank, best), jnp.minimum(tokens, best_tokens)
-
-        start = jnp.int64(0), least_loaded, jnp.float64(jnp.inf)
-        return self.machine.repeat(lambda carry: (carry[0] < self.ranks) & (most_tokens > 0), consider, start)[1]
 
     def dispatched(self, rank: Array) -> None:
         self.least = self.known.enter(rank, self.known[rank] + WAITING_WEIGHT * MAX_RANKS)

@@ -1,0 +1,74 @@
+"""Elasticities of a cluster's mean latencies against the slope of the exact simulation over ±4%, in each mode."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from gradient_accuracy import MEANS, slopes
+
+import jaxsim
+
+SHARE, LEAST = 0.15, 0.05  # An error may be this share of the slope, or this amount.
+INPUTS = ("rate", "hb_bandwidth", "nic_bandwidth", "dense", "moe", "prefill_attention", "decode_attention", "head")
+
+
+def llama(**settings) -> jaxsim.Deployment:
+    return jaxsim.deploy("Meta-Llama-3.1-8B", "l40s", tensor_parallel_size=2, **settings)
+
+
+def experts(**settings) -> jaxsim.Deployment:
+    layout = {"data_parallel_size": 8, "enable_expert_parallel": True, "hb_domain_size": 4, "nic_bandwidth": "100Gb/s"}
+    return jaxsim.deploy("Qwen3-30B-A3B", "l40s", **layout | settings)
+
+
+def disaggregated() -> "jaxsim.Disaggregated":
+    return jaxsim.disaggregate(*(llama(replicas=2, hb_domain_size=2, nic_bandwidth="20Gb/s") for _ in range(2)))
+
+
+# Each with a light and a heavy load, in multiples of the trace's rate.
+MODES = {
+    "Round robin": (lambda: llama(replicas=4, router="round-robin"), (1, 4)),
+    "Load": (lambda: llama(replicas=4), (1, 4)),
+    "Prefix-aware": (lambda: llama(replicas=4, router="prefix-aware"), (0.05, 0.2)),
+    "Experts, all-gather": (experts, (0.5, 2)),
+    "Experts, all-to-all": (lambda: experts(all2all_backend="deepep_low_latency"), (0.5, 2)),
+    "Pipeline": (lambda: llama(pipeline_parallel_size=2, hb_domain_size=2, nic_bandwidth="20Gb/s"), (0.3, 1)),
+    "Pipeline, not async": (lambda: llama(pipeline_parallel_size=2, async_scheduling=False), (0.3, 1.5)),
+    "Disaggregated": (disaggregated, (0.5, 2.5)),
+}
+
+
+def errors_in_tolerances(deployment, workload) -> dict[tuple[str, str], tuple[float, float]]:
+    """By statistic and input: the error, of which at most 1 passes, and the slope."""
+    elasticity = jaxsim.elasticities(deployment, workload)
+    inputs = [name for name in INPUTS if name in elasticity[MEANS[0]]]
+    return {
+        (mean, name): (abs(elasticity[mean][name] - slope[mean]) / max(SHARE * abs(slope[mean]), LEAST), slope[mean])
+        for name, slope in slopes(deployment, workload, None, inputs, MEANS).items()
+        for mean in MEANS
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", type=Path, help="the folder that holds the traces")
+    parser.add_argument("modes", nargs="*", help="by default, all")
+    arguments = parser.parse_args()
+    print("| Mode | Rate | Mean TTFT, s | Its elasticity | Within tolerance | Worst | Misses |\n" + "| --- " * 7 + "|")
+    for mode in arguments.modes or MODES:
+        name = "mooncake_conversation_first8000.jsonl" if mode == "Prefix-aware" else "AzureLLMInferenceTrace_conv.csv"
+        trace, deployment = jaxsim.read_trace(arguments.traces / name), MODES[mode][0]()
+        for rate in MODES[mode][1]:
+            ttft_ms = jaxsim.simulate(deployment, trace.at_rate(rate)).summary["mean_ttft_ms"]
+            errors = errors_in_tolerances(deployment, trace.at_rate(rate))
+            misses = [" by ".join(key) for key, (error, _) in errors.items() if error > 1]
+            print(
+                f"| {mode} | {rate} | {ttft_ms / 1e3:.2f} | {errors['mean_ttft_ms', 'rate'][1]:.1f} "
+                f"| {len(errors) - len(misses)} of {len(errors)} | {np.max(list(errors.values()), axis=0)[0]:.2f} "
+                f"| {', '.join(misses)} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
