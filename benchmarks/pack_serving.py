@@ -60,11 +60,7 @@ def spec_sheet_errors(gpu_name: str, choose=median_pack) -> pd.DataFrame:
 
     def steps_s(name: str, hardware: Hardware) -> np.ndarray:
         model, fabric = load_model(name), make_fabric(gpu, gpu.hb_domain_size, pack=hardware.source)
-        inputs = jax.device_get(
-            (Shard(model, Parallelism(MODELS[name]), KernelCosts(), hardware, fabric), Calibration())
-        )
-        with jax.disable_jit():  # NumPy is quicker than a compilation for each model and GPU.
-            cost = step_cost(*inputs)
+        cost = step_cost(Shard(model, Parallelism(MODELS[name]), KernelCosts(), hardware, fabric), Calibration())
         return np.asarray(_steps_s(cost, model.sliding_window, np.array(steps)))
 
     errors = {name: steps_s(name, hardware_of(gpu, others)) / steps_s(name, hardware_of(gpu)) - 1 for name in MODELS}

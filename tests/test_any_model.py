@@ -14,6 +14,7 @@ import jaxsim
 from jaxsim.cli.simulate import simulate
 from jaxsim.cli.step import step
 from jaxsim.costs import KernelCosts, builtin_costs
+from jaxsim.costs.servers import server_fit
 from jaxsim.serving.sensitivity import inputs_of, scaled
 from jaxsim.specs import BUILTIN_GPUS, BUILTIN_MODELS, Gpu, load_gpu, load_model
 from jaxsim.step import uniform_batch
@@ -187,7 +188,11 @@ def test_simulate_takes_precisions_and_says_where_its_costs_come_from():
 
 def test_the_inputs_of_a_sensitivity_include_speeds_only_under_a_pack():
     packed, profiled = (jaxsim.deploy(LLAMA, "rtxpro6000", use_profile=choice) for choice in (False, True))
-    assert set(inputs_of(packed)) - set(inputs_of(profiled)) == {"flops", "memory_bandwidth"}
+    assert set(inputs_of(packed)) - set(inputs_of(profiled)) == {
+        "flops",
+        "memory_bandwidth",
+        *server_fit().terms["any"],
+    }
     changed, _ = scaled(packed, LOAD, {"flops": 2.0, "memory_bandwidth": 3.0})
     factors = {name: float(rate / packed.speeds[name]) for name, rate in changed.speeds.items()}
     assert factors == {"bf16_flops": 2, "fp8_flops": 2, "fp4_flops": 2, "memory_bandwidth": 3}

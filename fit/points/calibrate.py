@@ -23,7 +23,7 @@ LEFT_OUT = {"deployment": list(DEPLOYMENT), "model": ["model"]}
 _NOISE = {"mean_ttft_ms": 0.12, "mean_tpot_ms": 0.04}  # Mostly the flags and versions that the table leaves out.
 _STRAY = 2.0  # In units of noise. Further out, a row is more likely of another server than a guide to this one.
 _ROWS_A_DEPLOYMENT = 15  # More than these only repeat its errors, and share their weight.
-_MOST_STEPS = 8
+_MOST_STEPS = 6
 _DIGITS = 4
 
 

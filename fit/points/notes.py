@@ -21,4 +21,5 @@ def points_notes(table: pd.DataFrame) -> list[str]:
     assumed += ["an FP8 KV cache where the GPU multiplies in 8 bits or fewer"] * bool(
         (table.kv_cache_dtype == "").any()
     )
+    assumed += ["only the experts in NVFP4 if there are any"] * bool((table.quantization == "nvfp4").any())
     return [*notes, f"Unless a flag says otherwise, a benchmark has {', '.join(assumed)}, and vLLM's other defaults."]

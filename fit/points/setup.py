@@ -1,5 +1,6 @@
 """From a benchmark's row to what is simulated. No measured column is read here."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Callable
@@ -93,6 +94,8 @@ def _deployment(
     gpu, model = _load_gpu(server.gpu), _load_model(server.model).quantized(server.quantization or None)
     if costs is not None and costs.gpu.name != gpu.name:
         raise InputError(f"The costs are for {costs.gpu.name}, and this row ran on {gpu.name}.")
+    if model.expert_precision == "nvfp4":  # Published checkpoints mostly keep the attention in 16 bits.
+        model = dataclasses.replace(model, precision="bf16")
     assumed = {
         "costs" if costs else "gpu": costs or gpu,
         **{name: getattr(server, name) for name in DEGREES},

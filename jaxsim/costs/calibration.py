@@ -38,7 +38,7 @@ class Calibration(eqx.Module):
     front_end_token_s: Float[ArrayLike, ""] = eqx.field(default=0.0, converter=as_float)
     # What the host takes to launch a layer without a CUDA graph. A step lasts at least that long for each layer.
     eager_layer_s: Float[ArrayLike, ""] = eqx.field(default=0.0, converter=as_float)
-    # Further multipliers, on a part of a family's time: that of one token, what a small step adds to it, or what a
+    # Further multipliers, on a part of a family's time: that of no tokens, what a small step adds to it, or what a
     # large step adds to the largest small one. Attention's launch is the part that no context lengthens.
     large_dense: Float[ArrayLike, ""] = eqx.field(default=1.0, converter=as_float)
     moe_launch: Float[ArrayLike, ""] = eqx.field(default=1.0, converter=as_float)

@@ -14,8 +14,8 @@ from jaxsim.specs import ModelShape
 
 SERVERS_FILE = Path(__file__).parent / "builtin" / "servers.json"
 
-# Groups of deployments that share terms. Those of the host are for all; those of kernels are only for the families
-# whose servers were measured, since the others run different kernels.
+# Groups of deployments that share terms. The front end and the launches are every host's. The rest is only for
+# the families whose servers were measured, since the others run different kernels.
 EVERY_HOST, MEASURED_KERNELS, MLA, QUANTISED_EXPERTS = "any", "hopper or blackwell", "MLA", "quantised experts"
 OLD_ENGINE = "vLLM before 0.14"
 MEASURED_FAMILIES = ("hopper", "blackwell")
@@ -58,7 +58,13 @@ def server_groups(model: ModelShape, pack: GpuPack) -> tuple[str, ...]:
     family = pack.spec.family
     if isinstance(pack, MedianPack) or family not in MEASURED_FAMILIES:
         return (EVERY_HOST,)
-    groups = [EVERY_HOST, MEASURED_KERNELS, family, f"{family} {model.precision} GEMM"]
+    groups = [
+        EVERY_HOST,
+        MEASURED_KERNELS,
+        family,
+        f"{family} {model.kv_precision} KV",
+        f"{family} {model.precision} GEMM",
+    ]
     groups += [MLA] if model.kv_lora_rank else []
     if model.experts and model.expert_precision != "bf16":
         # Where both are unpacked to 16 bits, the two formats share a kernel.

@@ -50,8 +50,8 @@ def _kernel_s(name: str, size: str, time_s: Seconds, terms: Calibration) -> Seco
 
 def _in_parts_s(time_s: Seconds, tokens: Sizes, launch: Any, small: Any, large: Any) -> Seconds:
     """Each part of the rise is scaled, so the time still never falls."""
-    past_one_s, large_s = (_rise_s(time_s, tokens, start) for start in (1, LARGE_STEP_TOKENS))
-    return launch * time_s + (small - launch) * past_one_s + (large - small) * large_s
+    rise_s, large_s = (_rise_s(time_s, tokens, start) for start in (0, LARGE_STEP_TOKENS))
+    return launch * time_s + (small - launch) * rise_s + (large - small) * large_s
 
 
 def _rise_s(time_s: Seconds, tokens: Sizes, start: int) -> Seconds:

@@ -1,0 +1,190 @@
+"""Tables of benchmarks, the calibration that is fitted to one, and the error that it leads users to expect."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import jaxsim
+from jaxsim.costs import Calibration, builtin_costs
+from jaxsim.costs.calibration import REGIME_FIELDS
+from jaxsim.costs.pack import MoeShape, load_pack
+from jaxsim.costs.pack.served import served_s
+from jaxsim.costs.servers import server_fit
+from jaxsim.fit.points import points_notes, predict_points, read_points, set_up_points
+from jaxsim.fit.points.calibrate import error_spreads, recalibrated
+from jaxsim.fit.points.terms import terms_for
+from jaxsim.report.serving import serving_report
+from jaxsim.specs import BUILTIN_GPUS, BYTES_PER_WEIGHT, load_model
+from jaxsim.specs.builtin_models import BUILTIN_MODELS
+
+HEADER = "model,gpu,quantization,tensor_parallel_size,input_len,output_len,max_concurrency,mean_ttft_ms,mean_tpot_ms"
+LLAMA = "Meta-Llama-3.1-70B"
+
+
+@pytest.fixture
+def table_of(tmp_path):
+    def read(*rows, header=HEADER):
+        (tmp_path / "points.csv").write_text("\n".join([header, *rows]))
+        return read_points(tmp_path / "points.csv")
+
+    return read
+
+
+def predict(table):
+    return predict_points(table, set_up_points(table))
+
+
+def bare(*arguments, **settings):
+    return jaxsim.deploy(*arguments, **settings).replace(calibration=Calibration())
+
+
+def test_the_shipped_calibration_holds_on_the_benchmarks_and_says_that_it_saw_them(shared_data):
+    table = read_points(shared_data / "benchmark_points.csv")
+    assert not any(point.reason for point in set_up_points(table))
+    assert "fitted to 400 of these 400 rows" in points_notes(table)[0]
+    table = table[table.max_concurrency <= 32]  # These share the smallest compilation.
+    points = set_up_points(table)
+    shipped = error_spreads(predict_points(table, points))
+    kernels = error_spreads(predict_points(table, recalibrated(points, lambda _: Calibration())))
+    for metric, goal in ("mean_tpot_ms", 4), ("mean_ttft_ms", 14):
+        assert shipped[metric].median_percent <= min(goal, kernels[metric].median_percent / 2)
+
+
+def test_the_stored_terms_are_those_of_the_present_fit_and_met_the_targets():
+    fit = server_fit()
+    stored = {(group, field) for group, fields in fit.terms.items() for field in fields}
+    assert stored == {(term.group, *term.fields) for term in terms_for(fit.terms)}
+    assert fit.errors["deployment"]["mean_tpot_ms"].median_percent <= 6
+    assert fit.errors["deployment"]["mean_ttft_ms"].median_percent <= 20
+
+
+def test_predictions_ignore_the_measured_columns_and_a_refused_row_has_a_reason(table_of):
+    table = table_of(
+        f"{LLAMA},h200,fp8,4,1024,128,8,100,10",
+        f"{LLAMA},H200,FP8,4,1024,128,8,9999,",
+        "Qwen3.5-397B-A17B,h200,fp8,8,1024,128,8,100,10",
+        f"{LLAMA},h100,bf16,1,1024,128,8,100,10",
+        "Qwen3-8B,h100,,1,40960,128,8,100,10",
+    )
+    rows = predict(table)
+    assert rows.predicted[2].tolist() == rows.predicted[3].tolist()
+    assert rows.predicted.isna().tolist() == (rows.reason != "").tolist() == [False] * 4 + [True] * 6
+    for line, words in (4, "linear attention"), (5, "does not fit"), (6, "can hold 40,960"):
+        assert words in rows.reason[line].iloc[0]
+    assert not any("fitted" in note for note in points_notes(table))
+
+
+def test_weights_that_barely_fit_are_given_more_of_the_gpu(table_of):
+    (point,) = set_up_points(table_of(f"{LLAMA},h100,fp8,1,8192,1024,4,1000,30"))
+    default = jaxsim.deploy(LLAMA, "h100", quantization="fp8", kv_cache_dtype="fp8").scheduler.num_gpu_blocks
+    assert default < 9216 / 16 < 4 * 9216 / 16 < point.deployment.scheduler.num_gpu_blocks
+
+
+def test_every_model_precision_and_split_is_set_up_wherever_it_fits(table_of):
+    splits = ("8,1,1,0", "8,1,1,1", "1,1,8,1", "4,2,1,0", "2,1,4,1")
+    table = table_of(
+        *(
+            f"{model.name},{gpu},{precision},1024,1024,64,1,{split}"
+            for model in BUILTIN_MODELS
+            for gpu, precision in (("h200", "fp8"), ("b200", "nvfp4"), ("b200", "int4"))
+            for split in splits
+        ),
+        header="model,gpu,quantization,input_len,output_len,max_concurrency,mean_tpot_ms,"
+        "tensor_parallel_size,pipeline_parallel_size,data_parallel_size,enable_expert_parallel",
+    )
+    reasons = [point.reason for point in set_up_points(table) if point.reason]
+    assert not [reason for reason in reasons if "does not fit" not in reason]
+    assert len(reasons) < len(table) / 10
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (f"{LLAMA},h200,fp8,4,1024,128,0,100,10", "line 3: max_concurrency is '0'"),
+        (f"{LLAMA},h200,fp8,two,1024,128,8,100,10", "line 3: tensor_parallel_size is 'two'"),
+        (f"{LLAMA},h200,fp8,4,1024,128,8,-5,10", "line 3: mean_ttft_ms is '-5"),
+        (",h200,fp8,4,1024,128,8,100,10", "line 3: model is ''"),
+    ],
+)
+def test_a_bad_row_is_named(table_of, row, message):
+    with pytest.raises(jaxsim.InputError, match=message):
+        table_of(f"{LLAMA},h200,fp8,4,1024,128,8,100,10", row)
+
+
+def test_terms_follow_the_kinds_of_kernel_and_spare_a_models_own_profile():
+    def terms(*arguments, **settings):
+        return {name: float(term) for name, term in vars(jaxsim.deploy(*arguments, **settings).calibration).items()}
+
+    identity, renamed = vars(Calibration()), dataclasses.replace(load_model("Qwen3-8B"), name="mine", layers=20)
+    assert terms(renamed, "h100") == terms(LLAMA, "h200", tensor_parallel_size=4) != identity
+    assert terms("Meta-Llama-3.1-8B", "rtx4090") == identity
+    changed = [name for name, term in terms("Qwen3-8B", "a100").items() if term != identity[name]]
+    assert changed and all(name.endswith("_s") for name in changed)
+
+    costs = builtin_costs(renamed, BUILTIN_GPUS["h100"])
+    mine = terms(renamed, costs=dataclasses.replace(costs, calibration=Calibration(dense=2, front_end_s=-1)))
+    assert mine == terms(renamed, "h100") | {"dense": 2 * terms(renamed, "h100")["dense"], "front_end_s": 0}
+
+
+def test_a_regime_scales_only_its_own_part_of_a_family():
+    deployment = bare("Qwen3-30B-A3B", "h100", tensor_parallel_size=2)
+
+    def added_s(field, tokens):
+        sizes = {"decodes": 1, "context": 100, "prefill_tokens": tokens - 1}
+        after, before = deployment.replace(**{field: 2}).breakdown(**sizes), deployment.breakdown(**sizes)
+        return float(sum(after.values()) - sum(before.values()))
+
+    for field in REGIME_FIELDS:
+        at_256_s, at_4096_s = added_s(field, 256), added_s(field, 4096)
+        assert at_4096_s > 0
+        assert at_256_s == pytest.approx(0 if field.startswith("large") else at_4096_s, abs=1e-12)
+
+
+def test_a_step_without_a_cuda_graph_waits_for_the_host():
+    def layers_s(tokens, **settings):
+        parts_s = bare(LLAMA, "b200", tensor_parallel_size=8, **settings).replace(eager_layer_s=1e-3)
+        parts_s = parts_s.breakdown(prefill_tokens=tokens)
+        return sum(
+            s for name, s in parts_s.items() if name not in ("prefill_attention", "lm_head", "sampler", "all_gather")
+        )
+
+    assert layers_s(512) < 0.04
+    assert layers_s(513) == pytest.approx(0.08) == layers_s(8, enforce_eager=True)
+    assert layers_s(16384) > 0.1
+
+
+@pytest.mark.parametrize(("gpu", "precision"), [("b200", "mxfp4"), ("b200", "int4"), ("h100", "int4")])
+def test_served_experts_of_4_bits_beat_the_profiled_backend_but_not_the_roofline(gpu, precision):
+    pack, shape = load_pack(gpu), MoeShape(2880, 2880, 128, 4, precision=precision)
+    times_s = served_s(pack, shape, np.arange(1, 1025))
+    assert (np.diff(times_s) >= 0).all()
+    reading_s = 128 * shape.expert_weights() * BYTES_PER_WEIGHT[precision] / pack.spec.hbm_bytes_per_s
+    assert reading_s < times_s[-1] < pack.moe_s(shape, 1024) / 2
+
+
+def test_shared_experts_hide_behind_routed_ones_in_small_steps_and_a_split_norm_costs_an_all_reduce():
+    kimi = bare("Kimi-K2.5", "h200", tensor_parallel_size=8)
+    assert kimi.breakdown(decodes=8)["shared_down_proj"] == pytest.approx(60 * 7168 * 256 * 2 / 4.8e12)
+    assert kimi.breakdown(decodes=512)["shared_act_fn"] > 0 == kimi.breakdown(decodes=8)["shared_act_fn"]
+    parts_s = bare("MiniMax-M2.5", "h200", tensor_parallel_size=4).breakdown(decodes=1)
+    assert parts_s["qk_norm_all_reduce"] == pytest.approx(float(parts_s["all_reduce"]) / 2, rel=0.1)
+
+
+def test_a_simulation_states_the_error_to_expect_and_what_was_not_measured():
+    def deploy(model=LLAMA, gpu="h200", **settings):
+        return jaxsim.deploy(model, gpu, tensor_parallel_size=4, enable_prefix_caching=False, **settings)
+
+    measured, errors = deploy(quantization="fp8"), server_fit().errors
+    result = jaxsim.simulate(measured, jaxsim.generate(80, 1024, 1024, max_concurrency=8))
+    assert jaxsim.expected_error(measured, result) == ("deployment", errors["deployment"], [])
+    report = serving_report(measured, result)
+    assert report.summary["expected_error"]["mean_tpot_ms"] == errors["deployment"]["mean_tpot_ms"]._asdict()
+    assert any(str(block).startswith("Expected error: mean TPOT") for block in report.blocks)
+
+    other = deploy("Qwen3-32B", "l40s", enforce_eager=True)
+    expected = jaxsim.expected_error(other, jaxsim.simulate(other, jaxsim.generate(80, 20_000, 1024)))
+    assert expected.errors == errors["model"]
+    assert [phrase.split(" (")[0] for phrase in expected.outside] == ["l40s", "no CUDA graphs", "mean prompt 20,000"]
+    assert jaxsim.expected_error(measured.replace(dense=2)).errors == {}
+    assert jaxsim.expected_error(jaxsim.deploy("Meta-Llama-3.1-8B", "rtx4090")).errors == {}
