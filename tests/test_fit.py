@@ -179,7 +179,8 @@ def test_the_command_writes_costs_and_keeps_progress_off_standard_output(tmp_pat
     assert json.loads(result.stdout)["held_out"]["1"]["prefill"]["rows"] == costs.held_out[1]["prefill"].rows == 42
     assert json.loads(result.stdout)["gate"]["verdict"] == "pass"
     assert str(tmp_path) not in (tmp_path / "costs.json").read_text()
-    text = CliRunner().invoke(app, arguments).stdout
+    text = CliRunner().invoke(app, [*arguments, "--report", str(tmp_path / "fit.html")]).stdout
+    assert (tmp_path / "fit.html").read_text().count("<svg") == 2
     assert "Prefill attention" in text
     assert "Gate: pass" in text
     overwriting = CliRunner().invoke(app, [*arguments, "-o", str(profile / "tp1" / "dense.csv")])

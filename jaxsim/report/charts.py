@@ -161,11 +161,13 @@ def _plain_ticks(axis: Any) -> None:
             steps = (1, 3) if high > 30 * low else (1, 2, 5)
             axis.set_major_locator(ticker.LogLocator(subs=steps) if high > 6 * low else ticker.MaxNLocator(5))
         axis.set_minor_locator(ticker.NullLocator())
-    axis.set_major_formatter(lambda value, _: _number(value))
+    # A linear axis keeps to one suffix.
+    least = 0 if axis.get_scale() == "log" else max(abs(axis.get_view_interval()))
+    axis.set_major_formatter(lambda value, _: _number(value, max(abs(value), least)))
 
 
-def _number(value: float) -> str:
+def _number(value: float, largest: float) -> str:
     for size, suffix in (1e12, "T"), (1e9, "G"), (1e6, "M"):
-        if abs(value) >= size:
+        if value and largest >= size:
             return f"{value / size:,.6g}{suffix}"
     return f"{round(value, 12):z,.7g}"
