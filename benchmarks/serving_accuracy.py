@@ -47,11 +47,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds profiles/ and serving_runs/")
     data = parser.parse_args().data
-    print("| Run | skew.csv | Mean absolute error | Worst |\n| --- | --- | --- | --- |")
+    print("| Run | Variant | Mean absolute error | Worst |\n| --- | --- | --- | --- |")
     for name in (*RUNS, TWO_GPU_RUN):
-        for label, use_skew in {"by default": None, "used": True, "left out": False}.items():
-            costs = fit_profile(data / "profiles" / "llmservingsim" / name, use_skew=use_skew)
-            errors = errors_percent(data / "serving_runs" / name, costs=costs, **STATED_LINK)
+        profile = data / "profiles" / "llmservingsim" / name
+        variants = {
+            label: {"costs": fit_profile(profile, use_skew=use_skew), **STATED_LINK}
+            for label, use_skew in {"by default": None, "skew.csv used": True, "skew.csv left out": False}.items()
+        }
+        if name == TWO_GPU_RUN:
+            variants["uniform routing"] = variants["by default"] | {"expert_skew": 0}
+            variants["the GPU's own link"] = {"costs": variants["by default"]["costs"]}
+        for label, settings in variants.items():
+            errors = errors_percent(data / "serving_runs" / name, **settings)
             worst = max(errors, key=lambda statistic: abs(errors[statistic]))
             print(
                 f"| {name} | {label} | {np.mean(np.abs(list(errors.values()))):.2f}% | {errors[worst]:+.1f}% {worst} |"
