@@ -175,6 +175,3 @@ def check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None
         if path.is_dir() or not path.parent.is_dir():
             raise InputError(f"Cannot write {path}: give a file's name, in a folder that exists.")
         taken.add(path.resolve())
-
-
-read_document = read_json
