@@ -18,6 +18,8 @@ from jaxsim.errors import InputError
 
 MAX_DOCUMENT_BYTES = 2**30  # Of a file that is read whole, once unpacked.
 
+drafts: set[Path] = set()  # Being written now, for a process that must end without unwinding.
+
 _BETWEEN_OBJECTS = re.compile(r"(?:[\s,]|(?:#|//|```).*)*")
 
 
@@ -79,6 +81,11 @@ def read_text(path: str | Path, what: str) -> str:
     if not text or text.isspace():
         raise InputError(f"{path} is empty. Give {what}.")
     return text
+
+
+def starts_as_json(opening: bytes) -> bool:
+    """Whether an object or an array of them comes first, after any comments."""
+    return bool(re.match(rb"(?:\xef\xbb\xbf)?(?:\s|(?:#|//|```).*)*+(?:\{|\[\s*[{\]])", opening))
 
 
 def read_json(path: str | Path, what: str) -> Any:
@@ -150,12 +157,14 @@ def replacing(path: str | Path) -> Iterator[IO[bytes]]:
             return
         target = Path(path).resolve()
         draft = target.with_name(f".{target.name[:100]}.{os.getpid()}.part")
+        drafts.add(draft)
         try:
             with draft.open("wb") as stream:
                 yield stream
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+            drafts.discard(draft)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another path.") from error
 

@@ -82,3 +82,12 @@ def test_a_refusal_is_one_line_and_a_failing_status():
     command = [sys.executable, "-m", "jaxsim", "simulate", *MODEL.split()]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+
+
+def test_rows_left_out_of_a_trace_are_counted_in_the_text_and_the_json(tmp_path):
+    (tmp_path / "t.csv").write_text("Timestamp,Sent,Request tokens,Response tokens\n0,0,40,5\n0,1,40,0\n0,2500,40,5\n")
+    command = f"{MODEL} --trace {tmp_path}/t.csv --trace-columns time=sent --trace-time-unit ms"
+    printed = json.loads(invoke(f"{command} --json"))
+    assert (printed["completed"], printed["failed"], list(printed["rows_left_out"].values())) == (2, 0, [1])
+    assert 2.5 < printed["duration"] < 3
+    assert "Left out 1 of the 3 rows" in invoke(command)

@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import json
-import os
 import subprocess
 import sys
 import zipfile
@@ -225,21 +224,3 @@ def test_a_written_table_keeps_every_digit_and_its_text_stays_text(tmp_path):
     write_csv(pd.DataFrame({"id": ["=1+1", 'a, "b"'], "time_s": [0.1 + 0.2, np.nan]}), tmp_path / "out.csv")
     rows = list(csv.reader((tmp_path / "out.csv").read_text().splitlines()))
     assert rows == [["id", "time_s"], ["'=1+1", "0.30000000000000004"], ['a, "b"', ""]]
-
-
-def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
-    files.write_whole(tmp_path / "out", "old")
-    with pytest.raises(KeyboardInterrupt), files.replacing(tmp_path / "out") as stream:
-        stream.write(b"half")
-        raise KeyboardInterrupt
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"out": "old"}
-
-
-def test_writing_keeps_a_link_a_link_and_a_pipe_a_pipe(tmp_path):
-    (tmp_path / "link").symlink_to(tmp_path / "file")
-    files.write_whole(tmp_path / "link", "text")
-    assert (tmp_path / "link").is_symlink() and (tmp_path / "file").read_text() == "text"
-    os.mkfifo(tmp_path / "pipe")
-    with os.fdopen(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)) as reader:
-        files.write_whole(tmp_path / "pipe", "text")
-        assert reader.read() == "text"

@@ -69,7 +69,7 @@ def _read_requests(path: Path, workload: Workload) -> Requests:
             raise InputError(f"{where}: request {index} is also on line {lines[index]}. Give each trial a folder.")
         lines[index], times_s[index] = line, [_time_s(row, key, where) for key in _TIMES]
         for key, tokens in lengths.items():
-            if row.get(key) not in (None, tokens[index]) and not math.isnan(times_s[index, -1]):
+            if row.get(key) not in (None, tokens[index], str(tokens[index])) and not math.isnan(times_s[index, -1]):
                 raise InputError(
                     f"{where}: {key} is {row[key]!r:.20}, but request {index} of the trace has {tokens[index]}. "
                     "The trace must hold the lengths that were served."

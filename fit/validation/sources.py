@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from jaxsim.errors import InputError
-from jaxsim.files import opened, read_json_objects
+from jaxsim.files import opened, read_json_objects, starts_as_json
 from jaxsim.fit.points import is_points_table, read_points
 from jaxsim.fit.table import read_csv
 from jaxsim.fit.training_table import is_training_table, read_training_table
@@ -92,7 +92,7 @@ def _opening(path: Path, size: int) -> bytes:
 
 
 def _bench_results(path: Path) -> list[tuple[int, dict]]:
-    if not _opening(path, 1024).lstrip(b"\xef\xbb\xbf \t\r\n[").startswith(b"{"):
+    if not starts_as_json(_opening(path, 1024)):
         return []
     objects = read_json_objects(path, _KINDS)
     return objects if is_bench_result(objects[0][1]) else []

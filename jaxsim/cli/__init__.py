@@ -12,6 +12,7 @@ from typer.core import TyperGroup
 
 from jaxsim import jax_settings
 from jaxsim.cli import results, status
+from jaxsim.cli.interrupt import stopping_at_once
 from jaxsim.errors import InputError
 
 # A command is the function NAME in jaxsim/cli/NAME.py, which is imported only to run it.
@@ -54,7 +55,8 @@ def main() -> None:
     gc.set_threshold(100_000)  # A command is short, and spends most of its time importing and tracing.
     jax_settings.configure_jax(_for_a_short_process)
     try:
-        app()
+        with stopping_at_once():
+            app()
     except (InputError, OSError) as error:
         typer.echo(f"Error: {error}", err=True)
         sys.exit(2)

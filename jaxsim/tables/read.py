@@ -11,15 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from jaxsim.errors import InputError
-from jaxsim.files import opened, read_json_objects
+from jaxsim.files import opened, read_json_objects, starts_as_json
 from jaxsim.tables.cells import Block, Cells, Wanted, wanted_places
 from jaxsim.tables.delimited import read_delimited
 from jaxsim.tables.records import from_records, read_json_lines
 from jaxsim.tables.text import check_rows, runs_of_lines
 
-_REMARKS = rb"(?:\s|(?:#|//|```).*)*+"
-_JSON_LINES = re.compile(_REMARKS + rb"\{.*\S")
-_JSON = re.compile(_REMARKS + rb"(?:\{|\[\s*[{\]])")
+_JSON_LINES = re.compile(rb"(?:\s|(?:#|//|```).*)*+\{.*\S")
 
 
 def read_table(source: Any, what: str, wanted: Wanted = None) -> Cells:
@@ -43,7 +41,7 @@ def _read_file(path: Path, what: str, wanted: Wanted) -> Cells:
             return Cells.of(
                 str(path), "json", (read_json_lines(run, wanted, str(path)) for run in chain([first], runs))
             )
-        if _JSON.match(first.data):
+        if starts_as_json(first.data):
             return Cells.of(str(path), "json", [from_records(read_json_objects(path, what), wanted, str(path))])
         return read_delimited(first, runs, wanted, str(path))
 

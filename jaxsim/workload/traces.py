@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxsim.errors import InputError, InputNote
-from jaxsim.files import opened
+from jaxsim.files import opened, starts_as_json
 from jaxsim.workload.bench import bench_workload, has_arrivals, read_bench
 from jaxsim.workload.requests import Workload
 
@@ -59,8 +59,8 @@ def _is_bench(path: Path) -> bool:
         return False
     with opened(path, "a trace") as stream:
         opening = stream.read(2**16)
-    is_json = b"{" in opening[:1000] and b'":' in opening
-    return is_json and any(key in opening for key in (b'"input_lens"', b'"output_lens"', b'"total_input_tokens"'))
+    keys = (b'"input_lens"', b'"output_lens"', b'"total_input_tokens"')
+    return starts_as_json(opening) and any(key in opening for key in keys)
 
 
 def _bench(path: str) -> Workload:
