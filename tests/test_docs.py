@@ -1,5 +1,8 @@
 """The manual's snippets run, its commands parse, and its links lead somewhere."""
 
+import importlib
+import inspect
+import operator
 import re
 import runpy
 import shlex
@@ -92,3 +95,13 @@ def test_links_resolve(path):
 def test_the_scripts_that_a_page_names_exist(path):
     for script in re.findall(r"\b(?:benchmarks|examples|tests)/\w+\.(?:py|toml)\b", path.read_text()):
         assert (ROOT / script).exists(), script
+
+
+def test_the_api_page_names_what_exists_and_all_that_is_exported():
+    _, *sections = re.split(r"^## `(.*)`$", (ROOT / "docs" / "api.md").read_text(), flags=re.MULTILINE)
+    for name, section in zip(sections[::2], sections[1::2], strict=True):
+        module = importlib.import_module(name)
+        listed = re.findall(r"`([\w.]+)`", " ".join(re.findall(r"^\|([^|]*)", section, re.MULTILINE)))
+        operator.attrgetter(*listed)(module)
+        if name in ("jaxsim", "jaxsim.fit", "jaxsim.report"):
+            assert {each for each in module.__all__ if not inspect.ismodule(getattr(module, each))} <= set(listed)
