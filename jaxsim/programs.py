@@ -89,6 +89,14 @@ def _build() -> bytes:
     settings = {name: value for name, value in os.environ.items() if name.startswith(("JAX_", "EQX_"))}
     digest = hashlib.sha256(repr([jax.default_backend(), sorted(settings.items())]).encode())
     digest.update(" ".join(map(metadata.version, _LIBRARIES)).encode())
+    digest.update(own_files_digest())
+    return digest.digest()
+
+
+@functools.cache
+def own_files_digest() -> bytes:
+    """Of jaxsim's code and built-in data, which may change while its version number does not."""
+    digest = hashlib.sha256()
     for folder, _, names in sorted(os.walk(Path(__file__).parent, followlinks=True)):
         for name in sorted(names):
             if name.endswith((".py", ".json")):

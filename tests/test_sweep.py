@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import jaxsim
 from jaxsim import InputError, Range, Study
 from jaxsim.cli import app
-from jaxsim.search import Evaluator, batches, tables
+from jaxsim.search import Evaluator, batches, serving_designs, sweeping, tables
 from jaxsim.search.checkpoint import Checkpoint
 from jaxsim.search.settings import LAYOUT_FIELDS
 from jaxsim.specs import load_gpu
@@ -41,7 +41,8 @@ VARIANTS = {"zero_stage": [0, 1], "recompute": "full", "sequence_parallel": True
 
 
 @pytest.fixture
-def path(tmp_path):
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr(serving_designs, "cores", lambda: 2)  # The size of the first chunk.
     workload = jaxsim.generate(200, 600, 100, 10.0, range_ratio=0.5)
     columns = {name: getattr(workload, name) for name in ("arrival_s", "prompt_tokens", "output_tokens")}
     pd.DataFrame(columns).to_csv(tmp_path / "trace.csv", index=False)
@@ -57,9 +58,9 @@ def stop_after(designs):
     return progress
 
 
-def interrupted(path, output):
+def interrupted(path, output, after=1):
     with pytest.raises(KeyboardInterrupt):
-        jaxsim.sweep(path, output, progress=stop_after(1))
+        jaxsim.sweep(path, output, progress=stop_after(after))
     assert not output.exists()
 
 
@@ -164,10 +165,10 @@ def test_cases_too_many_to_list_at_once_are_listed_in_parts(monkeypatch):
 def test_a_stopped_sweep_resumes_with_nothing_lost_or_repeated(path, name, monkeypatch):
     plain, output, counts, evaluate = jaxsim.sweep(path), path.parent / name, [], Evaluator.table
     monkeypatch.setattr(Evaluator, "table", lambda *each: counts.append(each[2]) or evaluate(*each))
-    interrupted(path, output)
+    monkeypatch.setattr(sweeping, "_GROWTH", 1)
+    interrupted(path, output, after=10)
     resumed = jaxsim.sweep(path, output)
-    assert sum(counts) == 16
-    assert resumed.attrs["resumed"] == counts[0]
+    assert (sum(counts), resumed.attrs["resumed"]) == (16, 10)
     assert_frame_equal(resumed, plain, check_exact=True)
     stored = jaxsim.read_sweep(output)
     assert_frame_equal(stored.astype(plain.dtypes) if tables.is_csv(name) else stored, plain, check_exact=True)

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import pandas as pd
 
 from jaxsim.errors import InputError
 from jaxsim.files import check_format, read_json, replacing, write_whole
+from jaxsim.programs import own_files_digest
 from jaxsim.search.study import Study
 from jaxsim.search.tables import FORMAT, VERSION, packed, unpacked
 from jaxsim.specs import load_model
@@ -30,7 +30,7 @@ def fingerprint(study: Study, samples: int | None, seed: int) -> dict[str, str]:
     digests = {
         "the study": _digest((settings, metrics, list(study.variables.items()))),
         "the choice of samples": _digest(samples and (samples, seed)),
-        "the version of jaxsim": version("jaxsim-llm"),
+        "the version of jaxsim": own_files_digest().hex(),
         "the model": _digest([load_model(model) for model in models if isinstance(model, str | Path)]),
     }
     for name, path in study.files().items():
