@@ -17,6 +17,7 @@ def _search(text: str, *names: str) -> Any:
 
 def optimize(
     study: Annotated[Path, typer.Argument(help="A TOML file of settings, variables, objectives and constraints.")],
+    trace: Annotated[Path | None, typer.Option(help="Serve this trace, in place of the study's requests.")] = None,
     seed: Annotated[int, _search("Of the search. The load has its own, in the study.")] = 0,
     patience: Annotated[
         int | None, _search("Stop after this many designs that are no better. By default 16, and 8 for each variable.")
@@ -33,6 +34,7 @@ def optimize(
     from jaxsim.search.tables import is_csv, write_table
 
     described = jaxsim.read_study(study)
+    described = described if trace is None else described.with_trace(trace)
     check_outputs([output, report], inputs=[study, *described.files().values()])
     if output is not None:
         is_csv(output)  # Refuses any other name before the search.

@@ -1,5 +1,6 @@
 """One description of a design space and a goal, for serving or for training."""
 
+import copy
 import dataclasses
 import difflib
 import math
@@ -12,6 +13,7 @@ import numpy as np
 from jaxsim.errors import InputError
 from jaxsim.search.goals import Bound, Objective, constraints_of, objectives_of
 from jaxsim.search.settings import (
+    LOAD,
     POOL,
     SETTINGS,
     Kind,
@@ -85,6 +87,16 @@ class Study:
         settings = self.fixed | {name: design[name] for name in self.variables if name in design}
         settings |= {name: by[settings[self._gpu_key(name)]] for name, by in self.by_gpu.items() if name in names}
         return {name: self.resolved(name, value) for name, value in settings.items() if name in names}
+
+    def with_trace(self, trace: str | Path) -> "Study":
+        """On the whole of another trace, in place of its own or of its generated traffic. The pace stays."""
+        replaced = LOAD.keys() - {"rate_scale", "max_concurrency"}
+        if self.kind != "serving" or replaced & (self.variables.keys() | self.by_gpu.keys()):
+            raise InputError("--trace needs a serving study whose requests are not among its variables.")
+        study = copy.copy(self)
+        study.fixed = {name: value for name, value in self.fixed.items() if name not in replaced}
+        study.fixed["trace"] = str(Path(trace).absolute())
+        return study
 
     def values(self, name: str) -> list[Any]:
         """All that a setting takes, or a range's ends."""

@@ -48,18 +48,22 @@ class Ranking(NamedTuple):
 
     def notes(self) -> list[str]:
         """What was borrowed, extrapolated or assumed for the best."""
-        job, split = self.job, Split(*(getattr(self.layouts, name)[:1].astype(int) for name in Split._fields))
-        if job.assumptions.flat_efficiency:
-            return ["These are the Rail-only paper's assumptions as reconstructed, not a prediction for real hardware."]
-        notes = pack_notes(job, split)
-        if isinstance(job.hardware.source, MedianPack):
-            notes.insert(0, "Kernels take the median of the built-in packs; the notes on them are for the nearest.")
-        if (job.hardware.gpu.name, job.recipe.attention, job.model.experts) != ("a100", "unfused", 0):
-            notes.append(
-                "Training was checked against runs of dense models on A100s, with unfused attention. "
-                "This prediction rests on the GPU's pack, and no measured run has checked it."
-            )
-        return notes
+        return layout_notes(self.job, self.best)
+
+
+def layout_notes(job: Job, layout: Layout) -> list[str]:
+    split = Split(*(np.array([getattr(layout, name)], int) for name in Split._fields))
+    if job.assumptions.flat_efficiency:
+        return ["These are the Rail-only paper's assumptions as reconstructed, not a prediction for real hardware."]
+    notes = pack_notes(job, split)
+    if isinstance(job.hardware.source, MedianPack):
+        notes.insert(0, "Kernels take the median of the built-in packs; the notes on them are for the nearest.")
+    if (job.hardware.gpu.name, job.recipe.attention, job.model.experts) != ("a100", "unfused", 0):
+        notes.append(
+            "Training was checked against runs of dense models on A100s, with unfused attention. "
+            "This prediction rests on the GPU's pack, and no measured run has checked it."
+        )
+    return notes
 
 
 def search(job: Job, top: int = 5, **fixed: Any) -> Ranking:

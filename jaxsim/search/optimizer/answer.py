@@ -12,6 +12,7 @@ from jaxsim.search.optimizer.goal import Goal, Limit
 from jaxsim.search.optimizer.ledger import Ledger
 from jaxsim.search.settings import flag
 from jaxsim.search.study import Study
+from jaxsim.training.search import layout_notes
 
 _MOST_REASONS = 3
 
@@ -92,7 +93,8 @@ def commands_and_notes(ledger: Ledger, best: int) -> tuple[list[Command], list[s
     if study.kind == "serving":
         commands, notes = vllm_commands(built, design), built.notes()
     else:
-        commands, notes = [megatron_command(built, design.result.best)], design.result.notes()
+        layout = design.layout
+        commands, notes = [megatron_command(built, layout)], layout_notes(built, layout)
     return commands, [*_at_the_edge(ledger, best), *refusals(ledger), *_assumed_prices(study), *notes]
 
 
@@ -121,7 +123,7 @@ def _assumed_prices(study: Study) -> list[str]:
         return []
     needed = ["hb_doubling_usd", "bandwidth_exponent", *(["gpu_usd_per_hour"] if study.kind == "serving" else [])]
     assumed = [flag(name) for name in needed if not study.values(name)]
-    return [f"These prices are assumptions, and no quotations: {', '.join(assumed)}. Set your own."] if assumed else []
+    return [f"These prices are assumed: {', '.join(assumed)}. Set your own."] if assumed else []
 
 
 def history(ledger: Ledger) -> pd.DataFrame:

@@ -15,7 +15,8 @@ from jaxsim.search.optimizer.goal import Goal, Metric, Scores
 from jaxsim.search.optimizer.space import Point, Points, Space
 from jaxsim.search.settings import LAYOUT_FIELDS
 from jaxsim.serving import simulate
-from jaxsim.training import search
+from jaxsim.training import Layout, search
+from jaxsim.training.space import code_of
 
 
 class Simulated(dict[str, Any]):
@@ -29,6 +30,11 @@ class Simulated(dict[str, Any]):
     def result(self) -> Any:
         """The whole `Result` of a serving design or the `Ranking` of a training layout, for one more simulation."""
         return self.run()
+
+    @property
+    def layout(self) -> Layout:
+        """Of a training design."""
+        return Layout(**{field: code_of(field, self[name]) for name, field in LAYOUT_FIELDS.items()})
 
 
 class Ledger:

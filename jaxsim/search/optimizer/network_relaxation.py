@@ -10,19 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxsim.search.layout_choice import Network, blanked, fabric_of
+from jaxsim.search.layout_choice import Network, blanked, fabric_of, tables_of
 from jaxsim.search.optimizer.descent import Linearized
 from jaxsim.search.optimizer.ledger import Ledger, Simulated
 from jaxsim.search.optimizer.space import Points
-from jaxsim.search.settings import LAYOUT_FIELDS
 from jaxsim.search.training_designs import cluster_metrics
 from jaxsim.topology import FABRICS, Prices
 from jaxsim.training import Job, Layout
-from jaxsim.training.iteration import Tables, plan_of
-from jaxsim.training.layer import Split, kernel_times, layer_sizes
+from jaxsim.training.layer import KernelTimes, Sizes, Split
+from jaxsim.training.memory import stage_weights
 from jaxsim.training.schedule import breakdown
-from jaxsim.training.space import code_of
 from jaxsim.training.stage import stage_of
+from jaxsim.training.transfers import transfers_of
 
 _ROWS = {"fabric": 0} | {name: row for row, name in enumerate(Network._fields) if name not in ("kind", "gpus")}
 _SMOOTH = ("hb_bandwidth", "hb_latency", "nic_bandwidth", "nic_latency", "oversubscription")
@@ -44,10 +43,8 @@ class NetworkRelaxation:
     def around(self, start: int) -> Callable[[Points], Linearized]:
         ledger, parent = self._ledger, self._ledger.simulated(start)
         job, _, prices = ledger.evaluator.build(ledger.space.design(ledger.points[start]))
-        layout = Layout(**{field: code_of(field, parent[name]) for name, field in LAYOUT_FIELDS.items()})
-        split = Split(*(np.array([getattr(layout, field)]) for field in Split._fields))
-        sizes = layer_sizes(job, split)
-        tables = jax.tree.map(lambda each: np.ravel(each).astype(float), (sizes, kernel_times(job, split, sizes)))
+        layout = parent.layout
+        tables = tables_of(job, np.array([[getattr(layout, field)] for field in Split._fields]))[:, 0]
         fabric = job.fabric
         links = [number for link in (fabric.hb, fabric.nic) for number in (link.bandwidth_bytes_per_s, link.latency_s)]
         network = fabric.kind, job.gpus, fabric.hb_domain_size, *links, fabric.radix, fabric.oversubscription
@@ -85,17 +82,19 @@ def _linearized(
     networks: Float[Array, "lanes numbers"],
     job: Job,
     layout: Layout,
-    tables: Any,
+    tables: Float[Array, " entries"],
     batch: Float[Array, ""],
     prices: Prices,
     gpu: tuple[Any, Any],
 ) -> tuple[dict[str, Array], dict[str, Array]]:
-    rows = np.array(followed, int)
+    rows, stage = np.array(followed, int), stage_of(job, layout, batch)
+    sizes, kernels = Sizes(*tables[: len(Sizes._fields)]), KernelTimes(*tables[len(Sizes._fields) :])
+    weights = stage_weights(job, layout, stage, sizes)
 
     def metrics(smooth: Float[Array, " smooth"], network: Float[Array, " numbers"]) -> Any:
         fabric = fabric_of(job.fabric, network.at[rows].set(smooth))
         timed = dataclasses.replace(job, fabric=fabric.idealized() if job.assumptions.ideal_collectives else fabric)
-        stage, _, kernels, weights, transfers = plan_of(timed, layout, Tables(*tables, 0), stage_of(job, layout, batch))
+        transfers = transfers_of(timed, layout, stage, sizes, weights)
         time_s = jnp.asarray(sum(breakdown(timed, layout, stage, weights, kernels, transfers)))
         values = {"iteration_s": time_s} | cluster_metrics(fabric, prices, *gpu)
         return values, values

@@ -16,6 +16,7 @@ Point = tuple[int, ...]
 
 _MOST_LEVELS = 2048
 _COARSE_LEVELS = 64
+_FINE_STEPS = np.array([-0.03, -0.004, 0.004, 0.03])  # As shares of a range.
 _DIVIDE_THE_GPUS = ("hb_domain_size", *(f"{kind}_parallel_size" for kind in ("tensor", "context", "pipeline", "data")))
 
 
@@ -97,7 +98,7 @@ class Space:
         for column, (axis, now) in enumerate(zip(self.axes, point, strict=True)):
             others = {now - 1, now + 1} if axis.is_ordered else set(range(len(axis)))
             if axis.is_fine:
-                others = set(axis.nearest(axis.positions[now] + np.array([-0.03, 0.03])).tolist()) - {now} or others
+                others = set(axis.nearest(axis.positions[now] + _FINE_STEPS).tolist()) - {now} or others
             found += [(*point[:column], to, *point[column + 1 :]) for to in sorted(others) if 0 <= to < len(axis)]
         return [each for each in found if each != point]
 
