@@ -1,7 +1,6 @@
 """Other optimisers, on the same evaluator and the same levels of each variable as `jaxsim.optimize`."""
 
 import numpy as np
-import optax
 import optuna
 
 from jaxsim.search.optimizer.goal import Goal
@@ -49,17 +48,3 @@ def run_optuna(ledger: Ledger, goal: Goal, seed: int, name: str) -> None:
 
 def _violation(trial: optuna.trial.FrozenTrial) -> list[float]:
     return [trial.user_attrs["violation"]]
-
-
-def adam_step(rate: float = 0.06):
-    """In place of the trust-region step: Adam on the loss plus a penalty, from the same Jacobians."""
-    optimizer, state = optax.adam(rate), {}
-
-    def step(jacobian, excess, position, reach):
-        slopes = jacobian[0] + PENALTY * (jacobian[1:] * (excess > 0)[:, :, None]).sum(axis=0)
-        if state.get("position") is not position:  # A new descent.
-            state.update(position=position, moments=optimizer.init(position))
-        move, state["moments"] = optimizer.update(slopes, state["moments"])
-        return np.clip(np.asarray(move), -position, 1 - position)
-
-    return step

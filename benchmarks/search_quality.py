@@ -7,14 +7,15 @@ python benchmarks/search_quality.py peers      # Against Optuna's TPE and CMA-ES
 import argparse
 import math
 import time
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
 from search_studies import ENUMERABLE, LARGE
-from threadpoolctl import threadpool_limits
 
 import jaxsim
 from jaxsim.search import Evaluator
+from jaxsim.search.devices import single_threaded_blas
 from jaxsim.search.optimizer import goal_of, relaxation_of, usual_patience
 from jaxsim.search.optimizer.ledger import Ledger
 from jaxsim.search.optimizer.space import space_of
@@ -110,7 +111,7 @@ def run(study, method, seed, most, enough=-math.inf):
         if method in ("TPE", "CMA-ES"):
             run_optuna(ledger, goal, seed, method)
         else:
-            relaxation = relaxation_of(ledger, {"jaxsim": None, "gradients": True, "no gradients": False}[method])
+            relaxation = relaxation_of(ledger, {"jaxsim": None, "no gradients": False}[method])
             if relaxation:
                 around = timed(relaxation.around, "gradient_s")
                 relaxation.around = lambda row: timed(around(row), "gradient_s")
@@ -123,9 +124,8 @@ def run(study, method, seed, most, enough=-math.inf):
 def against_peers(seeds, most, methods, studies):
     print("| Study | Method | Runs within 1% | Simulations, median | CPU-seconds, median | Median gap at the end |")
     for name, study in studies.items():
-        for method in set(methods) - {"TPE", "CMA-ES"}:
-            run(study, method, seeds, 24)  # To compile.
-        runs = {"jaxsim": [run(study, "jaxsim", seed, most) for seed in range(seeds)]}
+        run(study, "jaxsim", seeds, 34 if study.kind == "serving" else 11)  # To compile.
+        runs = {"jaxsim": [run(study, "jaxsim", seed, min(most, 120)) for seed in range(seeds)]}
         for method in methods[1:]:
             best = min(each.steps[-1][0] for done in runs.values() for each in done)
             runs[method] = [run(study, method, seed, most, best + NEAR) for seed in range(seeds)]
@@ -146,11 +146,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["optimum", "peers"])
     parser.add_argument("--seeds", type=int, help="By default 5 against the optimum, and 3 against the peers.")
-    parser.add_argument("--most", type=int, default=500, help="Designs in one run.")
-    parser.add_argument("--methods", nargs="*", default=["TPE", "CMA-ES"], help="Or 'gradients', 'no gradients'.")
+    parser.add_argument("--most", type=int, default=400, help="Designs in one run.")
+    parser.add_argument("--methods", nargs="*", default=["TPE", "CMA-ES"], help="Or 'no gradients'.")
     parser.add_argument("--study", default="", help="Only those with this in their name.")
     options = parser.parse_args()
-    with threadpool_limits(1, "blas"):
+    warnings.filterwarnings("ignore", message=".*experimental feature")
+    with single_threaded_blas():
         if options.what == "optimum":
             against_the_optimum(options.seeds or 5)
         else:

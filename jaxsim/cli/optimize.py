@@ -24,7 +24,9 @@ def optimize(
     ] = None,
     max_designs: Annotated[int, _search("Stop after this many in all.")] = 2000,
     exhaustive: Annotated[bool | None, _search("Try every design. By default, if there are few.")] = None,
-    gradients: Annotated[bool | None, _search("Follow gradients. By default, where that saves time.")] = None,
+    gradients: Annotated[
+        bool | None, _search("Follow gradients. By default, in training or for several continuous variables.")
+    ] = None,
     top: Annotated[int, options.output("How many designs to list.")] = 5,
     output: Annotated[Path | None, options.output("A .parquet or .csv file of all tried.", "--output", "-o")] = None,
     report: options.ReportFile = None,

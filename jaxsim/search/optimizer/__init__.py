@@ -4,10 +4,9 @@ import math
 import os
 from collections.abc import Callable
 
-from threadpoolctl import threadpool_limits
-
 from jaxsim.errors import InputError
 from jaxsim.search.at_capacity import is_at_capacity, rate_limits
+from jaxsim.search.devices import single_threaded_blas
 from jaxsim.search.evaluator import Evaluator
 from jaxsim.search.optimizer import answer, tradeoffs
 from jaxsim.search.optimizer.answer import Answer
@@ -42,7 +41,7 @@ def optimize(
     """The best design that keeps the study's constraints or, with two objectives, their Pareto front.
 
     The search stops after `patience` designs in a row that are no better, or at `max_designs`. By default a small space
-    is tried whole, and `gradients` are followed where they save time. An objective that is a function is given a
+    is tried whole, and `gradients` are followed where they help. An objective that is a function is given a
     design's settings and metrics as a dict, whose `.result` is the whole result.
     """
     evaluator = study if isinstance(study, Evaluator) else None
@@ -70,7 +69,7 @@ def optimize(
         for start in range(0, space.size, _WHOLE_BATCH):
             ledger.evaluate(everything[start : start + _WHOLE_BATCH])
     else:
-        with threadpool_limits(1, "blas"):  # The models' matrices are small, and idle threads spin.
+        with single_threaded_blas():
             _search(Strategy(ledger, relaxation_of(ledger, gradients), seed), goal, patience)
     return _answer(ledger, goal, top)
 
@@ -98,7 +97,9 @@ def usual_patience(space: Space) -> int:
 def relaxation_of(ledger: Ledger, gradients: bool | None) -> Relaxation | None:
     is_training = ledger.study.kind == "training"
     relaxation = NetworkRelaxation(ledger) if is_training else ServingRelaxation(ledger)
-    return relaxation if relaxation.varied and (is_training if gradients is None else gradients) else None
+    # The engine's derivative takes long to compile, and surrogates manage one continuous variable well.
+    is_wanted = (is_training or len(relaxation.followed) > 1) if gradients is None else gradients
+    return relaxation if relaxation.varied and is_wanted else None
 
 
 def _search(strategy: Strategy, goal: Goal, patience: int) -> None:

@@ -26,7 +26,7 @@ class Relaxation(Protocol):
 
     lanes: int
     steps: int
-    handicap: float  # How far behind the best a design may be, in log loss and violation, and be worth a descent.
+    is_cheap: bool  # Whether a whole descent costs about as little as one simulation.
     varied: list[int]  # The axes on which lanes may differ,
     followed: list[int]  # those of them that have slopes,
     covered: list[int]  # and those that one descent settles, wherever on them it starts.

@@ -31,7 +31,7 @@ _RATES = ("tokens_per_s", "mfu", "hfu")
 class NetworkRelaxation:
     """Lanes differ in the fabric's kind, domain size, radix and links. With its own best layout, each is faster yet."""
 
-    lanes, steps, handicap = 32, 8, 0.4
+    lanes, steps, is_cheap = 32, 8, True
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._axes = ledger, ledger.space.axes

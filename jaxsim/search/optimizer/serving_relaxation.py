@@ -23,14 +23,16 @@ class ServingRelaxation:
     Those are smooth in the variables, and each variable's direction in them is a difference of two builds.
     """
 
-    lanes, steps, handicap = 1, 4, 0.0
+    lanes, steps, is_cheap = 1, 5, False
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self.varied = self.followed = self.covered = [
+        fine = {place: axis for place, axis in enumerate(ledger.space.axes) if axis.is_fine}
+        self.covered = list(fine)
+        self.varied = self.followed = [
             place
-            for place, axis in enumerate(ledger.space.axes)
-            if axis.is_fine and isinstance(axis.levels[0], float) and not axis.name.endswith(_SIZES_THE_CACHE)
+            for place, axis in fine.items()
+            if isinstance(axis.levels[0], float) and not axis.name.endswith(_SIZES_THE_CACHE)
         ]
 
     def around(self, start: int) -> Callable[[Points], Linearized]:
