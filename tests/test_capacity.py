@@ -40,14 +40,14 @@ def test_one_request_at_a_time_has_the_capacity_of_one_over_its_time(deployment,
     result = jaxsim.simulate(alone, workload.at_rate(1e-3))
     found = jaxsim.capacity(alone, workload, mean_tpot_ms=1000)  # Which a finite trace meets at any rate.
     assert found.limited_by == "throughput"
-    assert found.request_rate == pytest.approx(1 / np.mean(result.finish_s - result.scheduled_s), rel=0.02)
+    assert found.request_rate == pytest.approx(1 / float(np.mean(result.finish_s - result.scheduled_s)), rel=0.02)
 
 
 def test_a_limit_below_the_idle_latency_leaves_no_capacity(deployment, workload):
     found = jaxsim.capacity(deployment, workload, mean_tpot_ms=1)
     idle = jaxsim.simulate(deployment, workload.at_rate(1e-3)).summary
     assert (found.request_rate, found.limited_by) == (0, "mean_tpot_ms")
-    assert found.summary["mean_tpot_ms"] == pytest.approx(idle["mean_tpot_ms"], rel=0.01)
+    assert found.summary["mean_tpot_ms"] == pytest.approx(float(idle["mean_tpot_ms"]), rel=0.01)
 
 
 def test_the_gradient_is_the_slope_of_the_exact_capacity(deployment, workload):
@@ -59,9 +59,12 @@ def test_the_gradient_is_the_slope_of_the_exact_capacity(deployment, workload):
     slopes = jax.jit(jax.jacrev(logs, (0, 1)))
     for limit_ms in 20.0, 1000.0:  # The latency binds, and then the throughput.
         by_dense, by_limit = slopes(1.0, limit_ms)
-        assert by_dense == pytest.approx((logs(1.04, limit_ms) - logs(0.96, limit_ms)) / 0.08, rel=0.1)
-        exact = (logs(1.0, 1.04 * limit_ms) - logs(1.0, 0.96 * limit_ms)) / 0.08
-        assert limit_ms * by_limit == pytest.approx(exact, rel=0.1)
+        dense_ends, limit_ends = (
+            [logs(x, limit_ms) for x in (0.96, 1.04)],
+            [logs(1.0, x * limit_ms) for x in (0.96, 1.04)],
+        )
+        exact = np.diff([dense_ends, limit_ends], axis=1)[:, 0] / 0.08
+        np.testing.assert_allclose([by_dense, limit_ms * by_limit], exact, rtol=0.1)
 
 
 def test_the_rate_does_not_depend_on_when_the_clock_started():
@@ -121,4 +124,6 @@ def test_a_study_of_capacity_runs_each_design_at_its_own(deployment, workload):
     answer = jaxsim.optimize(jaxsim.Study(**settings, maximize="capacity_per_gpu", constraints=constraints))
     exact = [jaxsim.capacity(deployment, workload, mean_tpot_ms=limit_ms).request_rate for limit_ms in (20, 22)]
     assert answer.best.variables == {"max_num_seqs": 64}
-    assert (*answer.best.objectives, *answer.constraints[0].relaxed.objectives) == pytest.approx(exact)
+    assert (*answer.best.objectives, *answer.constraints[0].relaxed.objectives) == pytest.approx(
+        list(map(float, exact))
+    )

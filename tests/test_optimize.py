@@ -54,8 +54,12 @@ class Formula(Evaluator):
         return design | metrics | {"feasible": feasible, "reason": ""}
 
 
+def searched(formula, **settings):
+    return jaxsim.optimize(formula, gradients=False, **settings)  # The engine's are not the formula's.
+
+
 def test_the_optimum_and_the_worth_of_a_constraint_are_those_of_the_formula():
-    answer = jaxsim.optimize(Formula(minimize="time", constraints={"cost": {"max": 90}, "time": {"max": 50}}))
+    answer = searched(Formula(minimize="time", constraints={"cost": {"max": 90}, "time": {"max": 50}}))
     budget, loose = answer.constraints
     assert answer.best.objectives[0] == pytest.approx(9 / 90, rel=0.01)
     assert (answer.best.variables["gpu"], budget.holds, budget.binds, loose.binds) == ("h100", True, True, False)
@@ -66,21 +70,21 @@ def test_the_optimum_and_the_worth_of_a_constraint_are_those_of_the_formula():
 
 
 def test_an_objective_may_be_any_function_of_either_sign():
-    answer = jaxsim.optimize(Formula(maximize=lambda design: -design["cost"] - 100 * design["time"]))
+    answer = searched(Formula(maximize=lambda design: -design["cost"] - 100 * design["time"]))
     assert answer.best.objectives[0] == pytest.approx(-2 * math.sqrt(900), rel=0.01)
     with pytest.raises(InputError, match="one number"):
-        jaxsim.optimize(Formula(maximize=lambda design: design["gpu"]))
+        searched(Formula(maximize=lambda design: design["gpu"]))
 
 
 def test_an_infeasible_study_tells_how_near_it_came():
-    answer = jaxsim.optimize(Formula(minimize="cost", constraints={"time": {"max": 0.001}}))
+    answer = searched(Formula(minimize="cost", constraints={"time": {"max": 0.001}}))
     (limit,) = answer.constraints
     assert (answer.feasible, limit.holds, answer.commands, answer.runners_up) == (False, False, [], [])
     assert limit.value == limit.relaxed_limit == pytest.approx(0.005, rel=0.01)
 
 
 def test_the_front_follows_the_formula_from_end_to_end():
-    answer = jaxsim.optimize(Formula(minimize=["time", "cost"], constraints={"cost": {"min": 10, "max": 300}}))
+    answer = searched(Formula(minimize=["time", "cost"], constraints={"cost": {"min": 10, "max": 300}}))
     times, costs = np.array([each.objectives for each in answer.front]).T
     assert (np.diff(times) > 0).all() and (np.diff(costs) < 0).all()
     assert (costs[0], costs[-1]) == pytest.approx((300, 10), rel=0.02)
@@ -90,7 +94,7 @@ def test_the_front_follows_the_formula_from_end_to_end():
 
 
 def test_a_search_repeats_and_keeps_to_its_limit():
-    first, second = (jaxsim.optimize(Formula(minimize="time"), seed=3, max_designs=20) for _ in range(2))
+    first, second = (searched(Formula(minimize="time"), seed=3, max_designs=20) for _ in range(2))
     assert first.history.equals(second.history) and len(first.history) == 20
     assert "cut short" in first.notes[0]
 
