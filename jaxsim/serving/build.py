@@ -159,8 +159,7 @@ def _network_gpus(gpus: int, radix: int, cluster_gpus: int | None) -> int:
     check_count("The number of GPUs", gpus, MAX_GPUS)
     if cluster_gpus is not None:
         check_count("--cluster-gpus", cluster_gpus, MAX_GPUS)
-    check_count("--radix", radix, MAX_GPUS)
-    return max(gpus, radix, cluster_gpus or 0)
+    return max(gpus, min(radix, MAX_GPUS), cluster_gpus or 0)
 
 
 def _router(policy: Any, load_weight: float | None) -> Router:

@@ -51,5 +51,6 @@ def pool_of(settings: dict[str, Any]) -> Deployment:
         raise InputError(f"Unknown setting {name!r}. {suggest(name, POOL_FLAGS)}")
     if "model" not in settings:
         raise InputError("Give a --model.")
-    prices = {name: settings.pop(name) for name in _PRICES if name in settings}
-    return deploy(**settings | ({"prices": make_prices(**prices)} if prices else {}))
+    if prices := {name: settings.pop(name) for name in _PRICES if name in settings}:
+        settings["prices"] = make_prices(**prices)
+    return deploy(**settings)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -25,7 +25,7 @@ from jaxsim.serving.statistics import Slo, Summary
 from jaxsim.serving.upkeep import Upkeep, upkeep_summary
 from jaxsim.workload import Workload
 
-_Deployed = TypeVar("_Deployed", Deployment, Disaggregated)
+_Deployed = TypeVar("_Deployed", bound=Deployment | Disaggregated)
 
 
 def inputs_of(deployment: Deployment | Disaggregated) -> list[str]:
@@ -52,7 +52,7 @@ def scaled(deployment: _Deployed, workload: Workload, factors: dict[str, Array])
         for name, now in pool.numbers.items():
             if (key := "flops" if name.endswith("_flops") and "flops" in factors else name) in factors:
                 changes[prefix + name] = now * factors[key]
-    return deployment.replace(**changes), workload.at_rate(factors.get("rate", 1.0))
+    return cast(_Deployed, deployment.replace(**changes)), workload.at_rate(factors.get("rate", 1.0))
 
 
 def elasticities(deployment: _Deployed, workload: Workload, slo: Slo | None = None) -> dict[str, dict[str, float]]:

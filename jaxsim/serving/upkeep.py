@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxsim.costs.numbers import as_float
+from jaxsim.programs import KeptJit, allow_as_outputs
 from jaxsim.specs import Gpu
 from jaxsim.topology import Fabric, Prices, bill_of_materials
 
@@ -47,7 +48,10 @@ class Upkeep(NamedTuple):
     network_power_w: ArrayLike
 
 
-@jax.jit
+allow_as_outputs(Upkeep)
+
+
+@KeptJit
 def upkeep_of(gpus: ArrayLike, tariff: Tariff, fabric: Fabric) -> Upkeep:
     """Each GPU bears an equal part of the whole fabric's bill, and draws its rated power throughout."""
     bill, share = bill_of_materials(fabric, tariff.network), gpus / fabric.gpus

@@ -6,7 +6,6 @@ Sizes are worked out on the host and priced by one small program, which all mode
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -14,6 +13,7 @@ from jaxtyping import Array, Float
 from jaxsim.costs import Calibration
 from jaxsim.costs.monotone import Seconds, Sizes
 from jaxsim.costs.pack.precision import PRECISIONS
+from jaxsim.programs import KeptJit
 from jaxsim.specs import BYTES_PER_ELEMENT, BYTES_PER_WEIGHT, ModelShape, Parallelism
 from jaxsim.specs.parallelism import GATHERING, HIGH_THROUGHPUT, LOW_LATENCY
 from jaxsim.step.cost import GRIDS
@@ -45,7 +45,8 @@ def exchanges_s(shard: Shard, calibration: Calibration) -> dict[Exchange, Second
         return {}
     sizes = np.array([parallelism.tensor, parallelism.pipeline, parallelism.data, shard.model.experts_per_token], float)
     factors = calibration.collective_latency, calibration.collective_bandwidth
-    return _priced_s(shard.fabric, exchanges(shard.model, parallelism), sizes, *factors)
+    loads = exchanges(shard.model, parallelism)
+    return dict(zip(sorted(loads), _priced_s(shard.fabric, loads, sizes, *factors), strict=True))
 
 
 @functools.lru_cache(maxsize=256)
@@ -103,14 +104,15 @@ def _expert_exchanges(model: ModelShape, parallelism: Parallelism) -> dict[Excha
     return loads
 
 
-@jax.jit
+@KeptJit
 def _priced_s(
     fabric: Fabric,
     loads: dict[Exchange, Load],
     sizes: Float[Array, "4"],
     latency_factor: Float[Array, ""],
     bytes_factor: Float[Array, ""],
-) -> dict[Exchange, Seconds]:
+) -> list[Seconds]:
+    """In the order of the sorted exchanges."""
     *degrees, choices = jnp.unstack(sizes)
     # Tracing is most of what a short command costs, so tensor parallelism alone places nothing else.
     placed = degrees[:1] if all(exchange.over == "tensor" for exchange in loads) else degrees
@@ -118,7 +120,7 @@ def _priced_s(
     if "data" in groups:
         groups["expert"] = joined_group(groups["tensor"], groups["data"])
 
-    times_s = {}
+    times_s: dict[Exchange, Seconds] = {}
     for kind, over in sorted({(exchange.kind, exchange.over) for exchange in loads}):
         alike = {exchange: load for exchange, load in loads.items() if (exchange.kind, exchange.over) == (kind, over)}
         sent_bytes = jnp.concatenate([load.sent_bytes for load in alike.values()], axis=1)
@@ -127,7 +129,7 @@ def _priced_s(
         once_s = jnp.abs(latency_factor) * latency_s + jnp.abs(bytes_factor) * (once_s - latency_s)
         parts_s = jnp.split(once_s, np.cumsum([load.sent_bytes.shape[1] for load in alike.values()])[:-1], axis=1)
         times_s |= {exchange: alike[exchange].repeats * part_s for exchange, part_s in zip(alike, parts_s, strict=True)}
-    return times_s
+    return [times_s[exchange] for exchange in sorted(loads)]
 
 
 def _once_s(fabric: Fabric, kind: str, sent_bytes: Array, group: Group, choices: Array) -> Seconds:
