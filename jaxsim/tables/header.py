@@ -29,10 +29,10 @@ def find_header(opening: list[str], wanted: Wanted, source: str) -> Header:
         width = max(widths, key=lambda each: (widths[each], each), default=None)
         for line, cells in enumerate(table, 1):
             named = sum(plain_name(cell) in (wanted or ()) for cell in cells)
-            names = sum(bool(_NAME.fullmatch(cell)) for cell in cells)
-            if named >= 2 or (names >= 2 and not any(map(_NUMBER.fullmatch, cells))):
+            words = sum(bool(_NAME.fullmatch(cell)) for cell in cells)
+            if named >= 2 or (words >= 2 and not any(map(_NUMBER.fullmatch, cells))):
                 is_plain = not is_remark(opening[line - 1])
-                ranks[line, separator] = (named if named >= 2 else 0, is_plain, len(cells) == width, names, -line)
+                ranks[line, separator] = (named if named >= 2 else 0, is_plain, len(cells) == width, words, -line)
     if not ranks:
         first = next((line for line in opening if line.strip()), "")
         raise InputError(
@@ -40,14 +40,13 @@ def find_header(opening: list[str], wanted: Wanted, source: str) -> Header:
             "Name the columns in a first line, with commas, semicolons or tabs between them."
         )
     line, separator = max(ranks, key=ranks.__getitem__)
-    names = rows[separator][line - 1]
     # Sorting a file's lines moves its header down, and the rows above it must not pass for a title.
     for number, cells in enumerate(rows[separator][: line - 1], 1):
         if sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) >= 2 and not is_remark(opening[number - 1]):
             raise InputError(
                 f"{source}, line {number}: a row of numbers stands above the header; put the header first."
             )
-    return Header(line, separator, names)
+    return Header(line, separator, rows[separator][line - 1])
 
 
 def _cells(line: str, separator: str) -> list[str]:
