@@ -13,9 +13,9 @@ from jaxsim.report import charts
 RUNS = {
     "rtx4090-llama-3.1-8b": "Llama 8B, RTX 4090",
     "rtxpro6000-llama-3.1-8b": "Llama 8B, RTX PRO 6000",
-    TWO_GPU_RUN: "Qwen3 MoE, 2 RTX PRO 6000",
+    TWO_GPU_RUN: "Qwen3 MoE, 2 of those",
 }
-TOP_RATES = {"h100": 9.0, "h200": 10.0, "b200": 20.0}
+TOP_RATES = {"h100": 9.0, "b200": 16.5}
 SHARES = np.linspace(0, 1, 151)
 
 
@@ -26,8 +26,11 @@ def draw_runs(axes, data: Path) -> None:
         measured_s, predicted_s = (np.quantile(side["e2el"], SHARES) for side in (run.measured_s, run.predicted_s))
         axes.plot(measured_s, 100 * SHARES, color=color, linewidth=5, alpha=0.35, label=label)
         axes.plot(predicted_s, 100 * SHARES, color=color, linewidth=1.2)
-    axes.set(title="Real vLLM (wide) and jaxsim (thin)", xlabel="end-to-end latency, s", ylabel="% of requests", xlim=0)
-    charts.legend(axes, loc="lower right")
+    axes.set(
+        title="Real vLLM (wide) and jaxsim (thin)", xlabel="end-to-end latency, s", ylabel="% of requests", xscale="log"
+    )
+    axes.set_xlim(right=250)
+    charts.legend(axes, loc="lower right", handlelength=1)
 
 
 def draw_response(axes) -> None:
@@ -43,8 +46,8 @@ def draw_response(axes) -> None:
         rates = np.linspace(0.5, top_rate, 25)
         values_ms, slopes = np.array([p99_tpot_ms(rate, deployment) for rate in rates]).T
         axes.plot(rates, values_ms, color=color, linewidth=2, label=f"4 {gpu.upper()}")
-        for index in 12, 21:
-            reach = 0.12 * top_rate * np.array([-1, 1])
+        for index in 10, 21:
+            reach = 0.14 * top_rate * np.array([-1, 1])
             axes.plot(rates[index] + reach, values_ms[index] + slopes[index] * reach, color="black", linewidth=0.9)
             axes.plot(rates[index], values_ms[index], "o", color="black", markersize=3.5)
     axes.plot([], [], "o-", color="black", linewidth=0.9, markersize=3.5, label="jax.grad")

@@ -56,7 +56,7 @@ class KeptJit(Generic[Output]):
         if signature not in self._loaded:
             # Unlike its text, a value's pickle leaves nothing out. It is only hashed.
             path = folder / hashlib.sha256(_build() + pickle.dumps(signature)).hexdigest()
-            flat = jax.jit(lambda *leaves: self._function(*tree.unflatten(leaves), **static))
+            flat = jax.jit(lambda *leaves: self._function(*jax.tree.unflatten(tree, leaves), **static))
             program = _kept(path, lambda: export.export(flat)(*leaves).serialize())
             self._loaded[signature] = jax.jit(export.deserialize(program).call, **self._jit_options)
         return self._loaded[signature]

@@ -72,7 +72,7 @@ def finished(figure: "Figure") -> "Figure":
 
 def legend(axes: "Axes", **style: Any) -> None:
     """Beside the panel, unless `style` has a `loc`."""
-    beside = {} if "loc" in style else {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+    beside: dict[str, Any] = {} if "loc" in style else {"loc": "upper left", "bbox_to_anchor": (1, 1)}
     axes.legend(frameon=False, fontsize=9, title_fontsize=9, **beside, **style)
 
 
@@ -105,15 +105,15 @@ def stacked_bars(axes: "Axes", rows: Mapping[str, Mapping[str, float]], keep_emp
 def points(axes: "Axes", x: ArrayLike, y: ArrayLike, **style: Any) -> None:
     """A scatter of any size."""
     many = np.size(x) > MOST_VECTOR_POINTS
-    usual = {"marker": "o", "markersize": 3 if many else 5, "markeredgewidth": 0, "alpha": 0.5 if many else 0.8}
-    axes.plot(x, y, linestyle="", rasterized=many, **usual | style)
+    style = {"marker": "o", "markersize": 3 if many else 5, "alpha": 0.5 if many else 0.8, **style}
+    axes.plot(x, y, linestyle="", markeredgewidth=0, rasterized=many, **style)
 
 
 def parity(axes: "Axes", groups: Mapping[str, tuple[ArrayLike, ArrayLike]], unit: str, band: float = 0.1) -> None:
     """Each group's (measured, predicted) on log axes, about a band of that relative error. Values must be positive."""
     for label, (measured, predicted) in groups.items():
         points(axes, measured, predicted, label=shortened(label))
-    values = np.concatenate([np.ravel(side) for pair in groups.values() for side in pair] or [[]]).astype(float)
+    values = np.concatenate([np.zeros(0), *(np.ravel(side) for pair in groups.values() for side in pair)]).astype(float)
     values = values[np.isfinite(values) & (values > 0)]
     ends = np.array([values.min() / 1.3, values.max() * 1.3] if len(values) else [1.0, 10.0])
     axes.fill_between(ends, ends * (1 - band), ends * (1 + band), color=GREY, alpha=0.2, lw=0, label=f"±{band:.0%}")
@@ -138,7 +138,7 @@ def front(axes: "Axes", x: ArrayLike, y: ArrayLike, on_front: ArrayLike, labels:
 
 def heat_map(axes: "Axes", values: np.ndarray, unit: str, **style: Any) -> None:
     """NaN is left white."""
-    image = axes.imshow(values, **{"cmap": "viridis", "interpolation": "none"} | style)
+    image = axes.imshow(values, interpolation="none", **style)
     axes.figure.colorbar(image, ax=axes, label=unit, shrink=0.85).ax.tick_params(labelsize=9)
     axes.grid(False)
 

@@ -1,6 +1,6 @@
 """What a sweep's designs trade off, and what each of its variables does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MOST_POINTS = 20_000
+_CHARACTERS_ACROSS = 30
 _MOST_LEVELS = 12  # A variable with more values is cut into ranges.
 
 
@@ -37,7 +38,7 @@ def plot_trade_off(
     return figure
 
 
-def plot_effects(table: pd.DataFrame, goal: Objective, variables: dict[str, Callable[[Any], str]]) -> "Figure":
+def plot_effects(table: pd.DataFrame, goal: Objective, variables: Mapping[str, Callable[[Any], str]]) -> "Figure":
     """For each value of each variable, a metric's range over the valid designs, and the best that is feasible.
 
     `variables` maps each one's name to the function that writes its values.
@@ -64,8 +65,9 @@ def _ranges(axes: "Axes", spread: pd.DataFrame, best: pd.Series, labels: list[st
     axes.vlines(places, spread["min"], spread["max"], color="#cfd6dd", linewidth=7, label="range")
     axes.plot(places, spread["median"], "_", color=charts.GREY, markersize=11, label="median")
     axes.plot(places, best, "o-", color=charts.COLORS[0], markersize=4, linewidth=1, label="best feasible")
-    slanted = sum(map(len, labels)) + len(labels) > 30
-    axes.set_xticks(places, labels, **{"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if slanted else {})
+    axes.set_xticks(places, labels)
+    if sum(map(len, labels)) + len(labels) > _CHARACTERS_ACROSS:
+        axes.set_xticklabels(labels, rotation=40, ha="right", rotation_mode="anchor")
     axes.set_xlim(-0.5, len(labels) - 0.5)
     axes.grid(False, axis="x")
 

@@ -55,13 +55,15 @@ def scaled(deployment: _Deployed, workload: Workload, factors: dict[str, Array])
     return cast(_Deployed, deployment.replace(**changes)), workload.at_rate(factors.get("rate", 1.0))
 
 
-def elasticities(deployment: _Deployed, workload: Workload, slo: Slo | None = None) -> dict[str, dict[str, float]]:
+def elasticities(
+    deployment: Deployment | Disaggregated, workload: Workload, slo: Slo | None = None
+) -> dict[str, dict[str, float]]:
     """d log(statistic) / d log(input), by statistic and then by input. It is 0 where the statistic is 0 or infinite."""
     return result_and_elasticities(deployment, workload, slo)[1]
 
 
 def result_and_elasticities(
-    deployment: _Deployed, workload: Workload, slo: Slo | None = None
+    deployment: Deployment | Disaggregated, workload: Workload, slo: Slo | None = None
 ) -> tuple[Result, dict[str, dict[str, float]]]:
     """Both from one program, which spares compiling the engine for `simulate` as well."""
     check_precision(workload)
