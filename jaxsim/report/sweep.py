@@ -26,9 +26,9 @@ def sweep_report(
     """The `top` designs of a sweep's table by the study's objective, or its first, and why others are invalid."""
     reasons = table["reason"].value_counts().drop("", errors="ignore")
     goals = [goal for goal in study.objectives if isinstance(goal.metric, str) and goal.metric in table]
-    ranking = table[[*dict.fromkeys(["feasible", *(goal.metric for goal in goals[:1])])]][table["reason"] == ""]
-    order = [False, *(not goal.maximize for goal in goals[:1])][: ranking.shape[1]]
-    best = table.loc[ranking.sort_values(list(ranking), ascending=order, kind="stable").index[:top]]
+    ascending = {"feasible": False} | {str(goal.metric): not goal.maximize for goal in goals[:1]}
+    ranking = table[list(ascending)][table["reason"] == ""]
+    best = table.loc[ranking.sort_values(list(ascending), ascending=[*ascending.values()], kind="stable").index[:top]]
     summary = {
         "designs": len(table),
         "valid": len(ranking),
@@ -41,7 +41,7 @@ def sweep_report(
     counts = {name.title(): f"{summary[name]:,}" for name in ("designs", "valid", "feasible")}
     blocks: list[Block] = [Headline(counts)]
     if len(best):
-        named = [*study.variables, *(goal.metric for goal in goals), *study.constraints, *SHOWN[study.kind]]
+        named = [*study.variables, *(str(goal.metric) for goal in goals), *study.constraints, *SHOWN[study.kind]]
         shown = [name for name in dict.fromkeys(named + ["feasible"] * bool(study.constraints)) if name in table]
         title = f"The best {len(best):,} by {goals[0].metric}" if goals else f"The first {len(best):,} that are valid"
         cells = [[cell(name, row[name]) for name in shown] for row in summary["top"]]
