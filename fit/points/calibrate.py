@@ -52,11 +52,11 @@ def fit_servers(
     if not set(METRICS) <= set(table) or table[list(METRICS)].isna().any(axis=None):
         raise InputError(f"The shipped calibration is fitted to {' and '.join(METRICS)}. Give both for every row.")
     terms = terms_for({group for point in points for group in point.groups})
+    started, measured = recalibrated(points, lambda _: Calibration(**START)), table[list(METRICS)].to_numpy()
     cases = [
-        Case(point.deployment, point.workload, Statistics(measured, _NOISE), point.groups)
-        for point, measured in zip(
-            recalibrated(points, lambda _: Calibration(**START)), table[list(METRICS)].to_dict("records"), strict=True
-        )
+        Case(point.deployment, point.workload, Statistics(dict(zip(METRICS, row, strict=True)), _NOISE), point.groups)
+        for point, row in zip(started, measured, strict=True)
+        if point.deployment is not None and point.workload is not None
     ]
     rows = table.groupby(list(DEPLOYMENT)).id.transform("size").to_numpy()
     weight = np.repeat(np.minimum(_ROWS_A_DEPLOYMENT / rows, 1), len(METRICS))

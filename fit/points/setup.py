@@ -13,7 +13,7 @@ from jaxtyping import Int
 from jaxsim.costs import Costs
 from jaxsim.costs.calibration import stacked
 from jaxsim.costs.pack.precision import PRECISIONS
-from jaxsim.costs.servers import OLD_ENGINE, server_fit
+from jaxsim.costs.servers import MEASURED_KERNELS, OLD_ENGINE, server_fit
 from jaxsim.errors import InputError
 from jaxsim.fit.points.read import DEGREES, DEPLOYMENT, LOAD
 from jaxsim.serving import Deployment, deploy
@@ -56,7 +56,7 @@ def set_up_points(table: pd.DataFrame, costs: Costs | None = None, **settings: A
     ):
         try:
             deployment = _with_room(functools.partial(deployment_of, server), *load)
-            groups = deployment.shard.server_groups + (OLD_ENGINE,) * server.is_old
+            groups = deployment.shard.server_groups + (OLD_ENGINE,) * bool(server.is_old)
             points.append(Point(name, deployment, workload_of(count, *load), count, groups=groups))
         except InputError as error:
             points.append(Point(name, None, None, reason=str(error)))
@@ -89,7 +89,7 @@ def _with_room(deployment_of: Callable[..., Deployment], input_len: int, output_
 
 
 def _deployment(
-    costs: Costs | None, settings: dict[str, Any], server: Any, sequences: int = 0, **memory: float
+    costs: Costs | None, settings: dict[str, Any], server: Any, sequences: int = 0, **memory: Any
 ) -> Deployment:
     gpu, model = _load_gpu(server.gpu), _load_model(server.model).quantized(server.quantization or None)
     if costs is not None and costs.gpu.name != gpu.name:
@@ -106,7 +106,7 @@ def _deployment(
         "enable_prefix_caching": False,
     }
     deployment = deploy(model, **(assumed | memory | settings))
-    if server.is_old and deployment.shard.server_groups:
+    if server.is_old and MEASURED_KERNELS in deployment.shard.server_groups:
         return deployment.replace(calibration=stacked(deployment.calibration, server_fit().calibration([OLD_ENGINE])))
     return deployment
 

@@ -1,5 +1,7 @@
 """Reducing a shard's operators to a `StepCost`, outside the engine's loop and differentiably."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxsim.costs import Calibration
 from jaxsim.costs.monotone import Seconds
 from jaxsim.costs.numbers import as_float, is_traced, stack
+from jaxsim.costs.pack.work import Times
 from jaxsim.specs.parallelism import MAX_STAGES
 from jaxsim.step.batch import Batch
 from jaxsim.step.calibrated import calibrated
@@ -54,7 +57,7 @@ def _tables(
     calibration = jax.tree.map(abs, calibration)
     times = calibrated(kernels, exchanged_s, calibration)
 
-    def total_s(size: str, start: str = "") -> Seconds:
+    def total_s(size: str, start: str = "") -> Times:
         parts_s = (time_s for name, time_s in times.operators_s[size].items() if name.startswith(start))
         return sum(parts_s, np.zeros(GRIDS[size].ends.shape))
 
@@ -82,7 +85,7 @@ def _breakdown(
     sequences = batch.decodes + batch.chunks
     prefill_s = jnp.where(batch.chunks > 0, cost.prefill_launch_s + batch.chunk_s, 0)
     times_s = {"prefill_attention": prefill_s, "decode_attention": cost.attention_s(batch) - prefill_s}
-    sizes = {"tokens": batch.padded_tokens, "group_tokens": batch.group_tokens, "sequences": sequences}
+    sizes: dict[str, Any] = {"tokens": batch.padded_tokens, "group_tokens": batch.group_tokens, "sequences": sequences}
     for size, at_ends in calibrated(kernels, exchanged_s, jax.tree.map(abs, calibration)).operators_s.items():
         if at_ends:
             table = GRIDS[size].table(jnp.stack(list(at_ends.values()), axis=-1))

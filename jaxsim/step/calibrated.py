@@ -6,8 +6,9 @@ import numpy as np
 
 from jaxsim.costs import Calibration
 from jaxsim.costs.calibration import LARGE_STEP_TOKENS
-from jaxsim.costs.monotone import Seconds, Sizes
+from jaxsim.costs.monotone import Sizes
 from jaxsim.costs.numbers import stack
+from jaxsim.costs.pack.work import Times
 from jaxsim.step.communication import Exchange
 from jaxsim.step.cost import GRIDS
 from jaxsim.step.kernel_times import KernelTimes
@@ -15,7 +16,7 @@ from jaxsim.step.kernel_times import KernelTimes
 _ATTENTION_CONSTANTS = (0, 2, 5)  # Among the columns of `Attention.by_decodes`.
 
 
-def calibrated(kernels: KernelTimes, exchanged_s: dict[Exchange, Seconds], terms: Calibration) -> KernelTimes:
+def calibrated(kernels: KernelTimes, exchanged_s: dict[Exchange, Times], terms: Calibration) -> KernelTimes:
     """With the exchanges and the host's time among the operators."""
     times_s = {
         size: {name: _kernel_s(name, size, time_s, terms) for name, time_s in sorted(by_name.items())}
@@ -38,7 +39,7 @@ def calibrated(kernels: KernelTimes, exchanged_s: dict[Exchange, Seconds], terms
     )
 
 
-def _kernel_s(name: str, size: str, time_s: Seconds, terms: Calibration) -> Seconds:
+def _kernel_s(name: str, size: str, time_s: Times, terms: Calibration) -> Times:
     if size == "sequences":
         return terms.head * time_s
     if name == "experts":
@@ -48,11 +49,11 @@ def _kernel_s(name: str, size: str, time_s: Seconds, terms: Calibration) -> Seco
     return terms.dense * (time_s + (terms.large_dense - 1) * _rise_s(time_s, GRIDS[size].ends, LARGE_STEP_TOKENS))
 
 
-def _in_parts_s(time_s: Seconds, tokens: Sizes, launch: Any, small: Any, large: Any) -> Seconds:
+def _in_parts_s(time_s: Times, tokens: Sizes, launch: Any, small: Any, large: Any) -> Times:
     """Each part of the rise is scaled, so the time still never falls."""
     rise_s, large_s = (_rise_s(time_s, tokens, start) for start in (0, LARGE_STEP_TOKENS))
     return launch * time_s + (small - launch) * rise_s + (large - small) * large_s
 
 
-def _rise_s(time_s: Seconds, tokens: Sizes, start: int) -> Seconds:
+def _rise_s(time_s: Times, tokens: Sizes, start: int) -> Times:
     return (time_s - time_s[tuple(np.argwhere(tokens == start)[0])]) * (tokens > start)

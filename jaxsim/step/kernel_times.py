@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxsim.costs.monotone import Seconds
 from jaxsim.costs.numbers import is_traced
+from jaxsim.costs.pack.work import Times
 from jaxsim.step.attention import Attention
 from jaxsim.step.cost import CHUNK_CACHED, CHUNK_TOKENS, DOUBLINGS, GRIDS
 from jaxsim.step.operators import by_group_tokens_s, by_sequences_s, by_tokens_s
@@ -23,7 +23,7 @@ _OPERATORS = {"tokens": by_tokens_s, "group_tokens": by_group_tokens_s, "sequenc
 
 
 class KernelTimes(NamedTuple):
-    operators_s: dict[str, dict[str, Seconds]]  # By the size that they follow, and then by name.
+    operators_s: dict[str, dict[str, Times]]  # By the size that they follow, and then by name.
     by_decodes: Float[Any, "2 doublings entries"]
     by_prefill_tokens: Float[Any, "2 doublings 2"]
     by_chunk: Float[Any, "chunk_cells 4"]
@@ -31,6 +31,7 @@ class KernelTimes(NamedTuple):
 
 
 def kernel_times(shard: Shard) -> KernelTimes:
+    structure: Any
     leaves, structure = jax.tree.flatten(dataclasses.replace(shard, fabric=None))
     if is_traced(leaves):
         return _compiled(structure.unflatten(leaves))
