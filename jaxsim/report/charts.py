@@ -163,6 +163,8 @@ def _plain_ticks(axis: Any) -> None:
         axis.set_minor_locator(ticker.NullLocator())
     # A linear axis keeps to one suffix.
     least = 0 if axis.get_scale() == "log" else max(abs(axis.get_view_interval()))
+    if axis.axis_name == "x" and least >= 1e4 and isinstance(axis.get_major_locator(), ticker.AutoLocator):
+        axis.get_major_locator().set_params(nbins=4)  # matplotlib leaves room for short labels only.
     axis.set_major_formatter(lambda value, _: _number(value, max(abs(value), least)))
 
 

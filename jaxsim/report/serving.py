@@ -112,7 +112,7 @@ def _plots(result: Result, slo: Slo | None) -> list[Block]:
     handover = " The handover is the KV's transfer and the wait for the decode pool." * (len(result.ranks) > 1)
     plots: list[Block] = [
         Plot("Latency distributions", lambda: plot_latencies(result, slo)),
-        Plot("Where requests spend their time", lambda: plot_phases(result), f"Means.{handover}"),
+        Plot("Where requests spend their time", lambda: plot_phases(result), f"The mean over each group.{handover}"),
         Plot(
             "Queue and KV use over time",
             lambda: plot_timeline(result),

@@ -39,7 +39,7 @@ def cdfs(trials: Sequence[Distributions], rows: pd.DataFrame) -> "Figure":
             xlabel=f"{latency.upper().replace('E2EL', 'E2E')}, ms", xscale="log" if latency == "ttft" else "linear"
         )
     panels[0].set_ylabel("share of requests")
-    charts.legend(panels[0], loc="lower right")
+    charts.legend(panels[-1], loc="lower right")
     return figure
 
 
