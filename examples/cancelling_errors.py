@@ -17,17 +17,16 @@ from jaxsim.specs import load_gpu, load_model
 
 SERVER = {"model": "Qwen3-30B-A3B", "max_num_seqs": 16, "max_num_batched_tokens": 8192, "enable_prefix_caching": True}
 # Tensor-parallel size and requests a second.
-CELLS = [(1, 0.5), (1, 1.0), (2, 1.0), (2, 1.5), (4, 1.0), (4, 2.0), (4, 2.5)]
+CELLS = [(1, 0.25), (1, 0.5), (2, 0.5), (2, 1.0), (4, 0.5), (4, 1.0), (4, 2.0)]
 TRIALS, CHATS, TURNS, TOKENS_PER_ID = 2, 60, 5, 64
 
 PACK = builtin_costs(load_model(SERVER["model"]), load_gpu("h20"))
-# The old predictor makes attention too fast. The new one, the pack's own, is right.
-OLD = dataclasses.replace(PACK, calibration=Calibration(prefill_attention=0.7))
-SWAPPED = PACK
-# Neither knows that this server's experts are slower and its collectives faster, or the time that its host takes.
-TRUTH = dataclasses.replace(
-    PACK, calibration=Calibration(moe=1.12, collective_latency=0.6, collective_bandwidth=0.4, step_s=2e-4)
-)
+# The server's experts are slower than the pack's, and its host takes some time for each step.
+TRUTH = dataclasses.replace(PACK, calibration=Calibration(moe=1.08, step_s=2e-4))
+# The old costs make attention too fast and collectives too slow. Under tensor parallelism the two cancel.
+OLD = dataclasses.replace(PACK, calibration=Calibration(prefill_attention=0.8, collective_bandwidth=3.0))
+# The new predictor gets attention right, and changes nothing else.
+SWAPPED = dataclasses.replace(PACK, calibration=Calibration(collective_bandwidth=3.0))
 
 
 def chat_trace(rate: float, seed: int) -> jaxsim.Workload:
