@@ -1,11 +1,9 @@
 """Error against real vLLM runs, predicted from kernel profiles alone, as a Markdown table."""
 
 import argparse
-import json
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 import jaxsim
 from jaxsim.fit import fit_profile
@@ -13,34 +11,11 @@ from jaxsim.fit import fit_profile
 RUNS = {"rtx4090-llama-3.1-8b": "rtx4090", "rtxpro6000-llama-3.1-8b": "rtxpro6000"}
 TWO_GPU_RUN = "rtxpro6000-qwen3-30b-a3b"
 STATED_LINK = {"hb_bandwidth": "16GB/s", "hb_latency": "20us"}  # LLMServingSim's, for that run.
-PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99}
 
 
-def measured_ms(run: Path) -> dict[str, float]:
-    """Mean and four percentiles of TTFT, TPOT and E2E, counted from the client's send."""
-    rows = pd.DataFrame(map(json.loads, (run / "requests.jsonl").read_text().splitlines()))
-    sent_s = rows.arrival_time + (rows.queued_ts - rows.arrival_time).min()
-    latencies_s = {
-        "ttft": rows.first_token_ts - sent_s,
-        "tpot": (rows.last_token_ts - rows.first_token_ts) / (rows.output_toks - 1),
-        "e2el": rows.last_token_ts - sent_s,
-    }
-    return {
-        f"{statistic}_{name}_ms": 1e3 * (samples.mean() if statistic == "mean" else np.percentile(samples, rank))
-        for name, samples in latencies_s.items()
-        for statistic, rank in {"mean": None, **PERCENTILES}.items()
-    }
-
-
-def errors_percent(run: Path, **costs) -> dict[str, float]:
-    """Signed error of each statistic. `costs` go to `deploy`, beside the settings that the run recorded."""
-    meta = json.loads((run / "meta.json").read_text())
-    recorded = "max_num_seqs max_num_batched_tokens max_model_len data_parallel_size enable_expert_parallel"
-    settings = {name: value for name, value in meta["engine_kwargs"].items() if name in recorded.split()}
-    blocks = meta.get("kv_cache", {}).get("num_gpu_blocks")
-    deployment = jaxsim.deploy(meta["model"], **costs, **settings, num_gpu_blocks_override=blocks)
-    summary = jaxsim.simulate(deployment, jaxsim.read_trace(run / "trace.jsonl")).summary
-    return {name: 100 * (float(summary[name]) / value - 1) for name, value in measured_ms(run).items()}
+def errors_percent(run: Path, **settings) -> dict[str, float]:
+    """Signed error of each of the 15 statistics. `settings` are those of `validate`."""
+    return jaxsim.validate(run, **settings).scored.set_index("metric").error_percent.to_dict()
 
 
 def main() -> None:

@@ -10,11 +10,14 @@ from typing import Any
 import pandas as pd
 
 from jaxsim.costs import Calibration, Costs, Provenance, builtin_costs
+from jaxsim.costs.calibration import REGIME_FIELDS
+from jaxsim.costs.servers import EVERY_HOST, server_fit
 from jaxsim.errors import InputError
 from jaxsim.fit.calibration.holdout import Fit
 from jaxsim.fit.calibration.on_training import fit_training
 from jaxsim.fit.calibration.on_trials import fit_trials
 from jaxsim.fit.calibration.serving import fields_of
+from jaxsim.fit.calibration.terms import is_time
 from jaxsim.fit.calibration.uncertainty import term_table
 from jaxsim.fit.points import DEPLOYMENT, METRICS
 from jaxsim.fit.training_table import set_up_run
@@ -44,9 +47,12 @@ class Calibrated:
         """The same terms over the built-in pack of a GPU, which may be another."""
         gpu = gpu if isinstance(gpu, Gpu) else load_gpu(gpu)
         note = f"{self.costs.provenance.notes[-1]} Its terms were carried from {self.costs.gpu.name} to {gpu.name}."
-        return dataclasses.replace(
-            _pack_alone(gpu, [note]), calibration=self.costs.calibration, training=self.costs.training
-        )
+        values = fields_of(self.costs.calibration)
+        if self.costs.by_degree:  # Over a profile the times are all of the host's. A pack comes with some.
+            shipped = fields_of(server_fit().calibration([EVERY_HOST]))
+            values |= {name: values[name] - shipped[name] for name in self.terms.index if is_time(name)}
+        carried = _pack_alone(gpu, [note])
+        return dataclasses.replace(carried, calibration=Calibration(**values), training=self.costs.training)
 
 
 def calibrate(
@@ -61,8 +67,8 @@ def calibrate(
 ) -> Calibrated:
     """Fit `terms` jointly to all that was `measured`, starting from the built-in costs of `gpu` or from `costs`.
 
-    By default the terms are the fields of `Calibration`, or for training runs of `TrainingScale`. The other arguments
-    are those of `validate`.
+    Terms are fields of `Calibration`, or for training runs of `TrainingScale`, and go on top of the shipped ones. The
+    other arguments are those of `validate`.
     """
     gpu, costs = loaded_hardware(gpu, costs)
     if gpu is None and costs is None:
@@ -96,7 +102,9 @@ def calibrate(
 
 
 def _chosen(terms: str | Sequence[str] | None, known: dict[str, float]) -> list[str]:
-    names = list(known) if terms is None else terms.replace(",", " ").split() if isinstance(terms, str) else terms
+    if terms is None:
+        return [name for name in known if name not in REGIME_FIELDS]
+    names = terms.replace(",", " ").split() if isinstance(terms, str) else terms
     for name in names or [""]:
         if name not in known:
             raise InputError(f"There is no term {name!r} for these measurements. {suggest(name, known, 'Terms')}")

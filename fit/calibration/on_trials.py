@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from jaxsim.costs.calibration import REGIME_FIELDS
 from jaxsim.errors import InputError
 from jaxsim.fit.calibration.holdout import COMPARED, Fit, fold_method, folds_of, without_each_fold
 from jaxsim.fit.calibration.observations import Latencies, Statistics
@@ -38,7 +39,7 @@ def fit_trials(trials: Sequence[Trial], fields: Sequence[str], units: Sequence[s
     """`units` label the trials that are held out together."""
     present = [fields_of(trial.deployment.pools[0].calibration) for trial in trials]  # type: ignore[union-attr]
     shared = [term(field, now=min(each[field] for each in present)) for field in fields]
-    factors = tuple(field for field in present[0] if not is_time(field))
+    factors = tuple(field for field in present[0] if not is_time(field) and field not in REGIME_FIELDS)
     own = [Term(factors, _RUN_SPREAD, str(index)) for index in range(len(trials)) if len(trials) <= _MOST_RUN_TERMS]
     terms = [*shared, *own]
 

@@ -70,10 +70,11 @@ class ServingModel:
     def slopes(self, changes: Changes) -> Slopes:
         rows, tangents = [], {}
         for (case, deployment, cluster), reached in zip(self._priced(changes), self._reaches, strict=True):
-            if id(cluster) not in tangents:
-                tangents[id(cluster)] = _table_slopes(deployment, cluster, self._fields)
+            # Cases of one deployment differ by their groups' terms at most, which barely change these slopes.
+            if (key := id(case.deployment)) not in tangents:
+                tangents[key] = _table_slopes(deployment, cluster, self._fields)
             seen = case.observations
-            both = output_slopes(cluster, tangents[id(cluster)], case.workload, self._is_small)
+            both = output_slopes(cluster, tangents[key], case.workload, self._is_small)
             predicted, by_field = map(seen.rows_of, both)
             matters = ~seen.is_bound | (predicted < seen.measured)
             rows.append((by_field * matters / predicted).T @ reached)

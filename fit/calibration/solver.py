@@ -107,7 +107,7 @@ def _least_loss(tangent: LinearModel, spread: Changes, least: Changes) -> Change
         factor = np.linalg.cholesky(weighted @ slopes + np.eye(len(spread)))
         target = np.linalg.solve(factor, -weighted @ unchanged)
         before, changes = changes, spread * lsq_linear(factor.T, target, (least / spread, np.inf), method="bvls").x
-        if np.abs((changes - before) / spread).max() < 1e-4:
+        if np.abs((changes - before) / spread).max() < 1e-3:
             break
     return changes
 

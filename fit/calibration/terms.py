@@ -10,7 +10,7 @@ from jaxtyping import Float
 # Kernel times are known to 10 or 15%, and collectives inside an engine less well. A host spends about a millisecond
 # on a step and ten on an HTTP request, and tokenises a few hundred thousand tokens a second.
 _FACTOR_SPREAD, _COLLECTIVE_SPREAD, _TIME_SPREAD_S = 0.15, 0.4, 1e-3
-_SPREADS_S = {"sequence_s": 1e-5, "front_end_s": 1e-2, "front_end_token_s": 3e-6}
+_SPREADS_S = {"sequence_s": 1e-5, "front_end_s": 1e-2, "front_end_token_s": 3e-6, "eager_layer_s": 2e-4}
 
 Changes = Float[np.ndarray, " terms"]
 

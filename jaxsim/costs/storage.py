@@ -70,8 +70,9 @@ def _check(costs: Costs) -> None:
     """Evaluate every module once, so that a wrong number of weights fails here and not in a simulation."""
     if not isinstance(costs.gpu, Gpu) or isinstance(costs.model, ModelShape) != bool(costs.by_degree):
         raise ValueError("no GPU, or only one of a model and its kernels")
-    if not all(np.ndim(term) == 0 and 0 <= term < np.inf for term in vars(costs.calibration).values()):
-        raise ValueError("a term of the calibration is not a finite number of at least 0")
+    for name, term in vars(costs.calibration).items():  # A time is added to the shipped one, so it may be negative.
+        if np.ndim(term) or not np.isfinite(term) or (term < 0 and not name.endswith("_s")):
+            raise ValueError(f"the calibration's {name} is not a finite time, or a factor of at least 0")
     if not all(0 < factor < np.inf for factor in costs.training.values()):
         raise ValueError("a factor for training is not a finite number above 0")
     one = np.ones(1)

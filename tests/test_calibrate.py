@@ -1,0 +1,168 @@
+"""Calibration: its solver, what it may know, and what it recovers."""
+
+import json
+import runpy
+from pathlib import Path
+
+import calibration_accuracy
+import numpy as np
+import pandas as pd
+import pytest
+from measured_files import ENGINE, GPU, MODEL, read_lines, write_lines, write_run
+from test_validate import TRAINING, command
+
+import jaxsim
+from jaxsim.fit.calibration import Case, Latencies, LinearModel, Noise, ServingModel, fit_terms, term
+from jaxsim.fit.calibration.uncertainty import term_table
+from jaxsim.fit.validation import Measurement, read_measured
+
+SLOWER = {"dense": 1.15, "step_s": 2e-3}
+NAMES = ["dense", "moe", "head", "decode_attention", "step_s"]
+
+
+def fit_linear(slopes, truth, outliers=0):
+    residuals = np.random.default_rng(0).normal(0, 0.01, len(slopes)) - slopes @ truth
+    residuals[:outliers] += 5
+    terms, noise = [term(name) for name in NAMES], Noise(np.full(len(slopes), 0.01), np.ones(len(slopes)))
+    estimate = fit_terms(terms, LinearModel(np.zeros(len(terms)), residuals, slopes, noise))
+    return term_table(terms, estimate, dict.fromkeys(NAMES, 1.0) | {"step_s": 0.0})
+
+
+@pytest.fixture(scope="module")
+def slow_run(tmp_path_factory):
+    return write_run(tmp_path_factory.mktemp("slow") / "run", rate=7.0, calibration=SLOWER, count=200)
+
+
+def test_the_solver_ignores_outliers_and_keeps_times_from_going_negative():
+    slopes = np.random.default_rng(1).normal(size=(400, 5)) * [1, 1, 1, 1, 100]
+    terms = fit_linear(slopes, np.log([1.2, 0.8, 1.0, 1.1, 0.9999]), outliers=20)
+    assert terms.value[:4].to_numpy() == pytest.approx([1.2, 0.8, 1.0, 1.1], abs=3e-3) and terms.value.step_s == 0
+
+
+def test_terms_that_act_alike_are_named_and_those_without_effect_keep_their_prior():
+    alike, other = np.random.default_rng(1).normal(size=(2, 400))
+    terms = fit_linear(np.stack([alike, 0 * alike, alike, other, 0.01 * alike[::-1]], 1), np.log([1.2, 1, 1, 1.1, 1]))
+    assert terms.status.tolist() == ["confounded", "unused", "confounded", "determined", "weak"]
+    assert terms.confused_with.tolist() == [["head"], [], ["dense"], [], []]
+    assert terms.value.dense * terms.value["head"] == pytest.approx(1.2, rel=3e-3) and terms.value.moe == 1
+    # The standard error of a slope fitted to 400 rows.
+    assert np.log(terms.high / terms.value).decode_attention == pytest.approx(1.96 * 0.01 / 20, rel=0.15)
+
+
+def test_slopes_follow_the_exact_simulation_and_reach_only_their_groups(slow_run):
+    (run,) = read_measured(slow_run).runs
+    latencies_s = np.stack([run.measured.requests.latencies_s()[name] for name in ("ttft", "tpot")])
+    case = Case(jaxsim.deploy(MODEL, GPU, **ENGINE), run.workload.at_rate(0.4), Latencies(latencies_s, latencies_s < 0))
+    fields = [name for name in jaxsim.calibrate(run, GPU).terms.index if name != "dense"]  # One compilation for all.
+    model = ServingModel([case, case._replace(groups=("own",))], [term("dense", group="own"), *map(term, fields)])
+    unchanged, nudge = np.zeros(len(fields) + 1), 0.04 * np.eye(len(fields) + 1)[0]
+    exact = (model.residuals(nudge) - model.residuals(-nudge)).reshape(4, -1).mean(axis=1) / 0.08
+    assert model.slopes(unchanged)[:, 0].reshape(4, -1).mean(axis=1) == pytest.approx(exact, rel=0.15)
+    assert (exact[:2] == 0).all() and (exact[2:] > 0.8).all()
+
+
+def test_the_cost_file_gives_simulate_what_was_measured(slow_run, tmp_path):
+    files = "-o", tmp_path / "costs.json", "--report", tmp_path / "page.html"
+    printed = json.loads(command("calibrate", slow_run, "--gpu", GPU, "--json", *files).stdout)
+    assert printed["held_out"]["before_percent"] > 30 and printed["held_out"]["after_percent"] < 2
+    assert printed["terms"]["dense"]["value"] == pytest.approx(1.15, rel=0.03)
+    assert printed["terms"]["moe"] == printed["terms"]["moe"] | {"value": 1, "status": "unused"}
+    flags = "--max-num-seqs", 32, "--max-num-batched-tokens", 1024, "--trace", slow_run / "trace.jsonl", "--json"
+    summary = json.loads(command("simulate", "--model", MODEL, "--costs", tmp_path / "costs.json", *flags).stdout)
+    for row in printed["in_sample"]["rows"]:
+        assert summary[row["metric"]] == pytest.approx(row["after"]) == pytest.approx(row["measured"], rel=0.05)
+
+
+def test_the_held_out_fit_sees_nothing_of_the_second_half(slow_run):
+    (run,) = read_measured(slow_run).runs
+    requests, half_s = run.measured.requests, run.measured.requests.half_time_s
+
+    def squeezed(times_s):  # Later times move, but neither across half time nor past the end.
+        end_s = requests.watched_until_s
+        return np.where(times_s > half_s, end_s - (end_s - times_s) / 3, times_s)
+
+    times_s = map(squeezed, (requests.sent_s, requests.first_token_s, requests.finish_s))
+    spoilt = type(requests)(*times_s, requests.queue_wait_s, requests.output_tokens, requests.watched_until_s)
+    true, other = (jaxsim.calibrate(run._replace(measured=Measurement.of(each)), GPU) for each in (requests, spoilt))
+    assert (other.held_out.after == true.held_out.after).all() and (other.fitted.after != true.fitted.after).all()
+
+
+@pytest.mark.parametrize("unfinished", ["absent", "null"])
+def test_a_run_cut_at_half_time_predicts_the_whole(slow_run, tmp_path, unfinished):
+    cut, rows = write_run(tmp_path / "cut", rate=7.0, count=200), read_lines(slow_run / "requests.jsonl")
+    half_s = (rows[0]["queued_ts"] + max(row["last_token_ts"] for row in rows)) / 2
+    known = [
+        {name: None if name.endswith("_ts") and value > half_s else value for name, value in row.items()}
+        for row in rows
+        if row["last_token_ts" if unfinished == "absent" else "queued_ts"] <= half_s
+    ]
+    write_lines(cut / "requests.jsonl", known)
+    assert jaxsim.validate(slow_run, costs=jaxsim.calibrate(cut, GPU).costs).errors.mean_percent.mean() < 2
+
+
+def test_requests_still_under_way_bound_the_terms_from_below(slow_run):
+    (run,) = read_measured(slow_run).runs
+    requests = run.measured.requests
+    never_finished = type(requests)(**vars(requests) | {"finish_s": np.full(200, np.nan)})
+    early = never_finished.until(np.nanmin(requests.finish_s) + 2).only(np.arange(200) < 3)
+    # Only the first tokens are known, and that no request had finished long after it should have.
+    bounded = jaxsim.calibrate(run._replace(measured=Measurement.of(early)), GPU).terms.value
+    unbounded = jaxsim.calibrate(
+        run._replace(measured=Measurement.of(early.until(np.nanmax(early.first_token_s)))), GPU
+    )
+    assert bounded.dense > 1.2 * unbounded.terms.value.dense
+
+
+def test_summaries_alone_calibrate_and_the_terms_carry_to_another_gpu(slow_run, tmp_path):
+    folders = slow_run, write_run(tmp_path / "light", 2.0, calibration=SLOWER)
+    runs = [run._replace(measured=Measurement(run.measured.statistics)) for run in read_measured(folders).runs]
+    calibrated = jaxsim.calibrate(runs, GPU)
+    errors = jaxsim.report.calibration_report(calibrated).summary
+    assert errors["in_sample"]["after_percent"] < 3 and "each of 2" in calibrated.method
+    assert errors["held_out"]["after_percent"] < errors["held_out"]["before_percent"] / 4
+    assert jaxsim.calibrate(runs[0], GPU).held_out.empty
+
+    jaxsim.save_costs(calibrated.costs_for("h100"), tmp_path / "h100.json")
+    carried, stock = jaxsim.deploy(MODEL, costs=tmp_path / "h100.json"), jaxsim.deploy(MODEL, "h100")
+    assert carried.calibration.dense == pytest.approx(stock.calibration.dense * calibrated.terms.value.dense)
+    assert carried.calibration.front_end_s == pytest.approx(calibrated.terms.value.front_end_s)
+
+
+def test_planted_terms_that_are_called_determined_are_recovered_within_10_percent():
+    runs = calibration_accuracy.planted_runs("h20", [("Qwen3-30B-A3B", 1), ("Qwen3-30B-A3B", 4)], seed=7)
+    terms = calibration_accuracy.recovered("h20", runs)
+    determined = terms[terms.status == "determined"]
+    assert len(determined) >= 5 and determined.error_percent.abs().max() < 10, terms
+
+
+def test_swapping_a_predictor_fails_the_verdict_and_joint_calibration_passes():
+    verdicts = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "cancelling_errors.py"))["stage"]()
+    failing = verdicts["swapped"].failing_cells
+    assert failing and all(cell.startswith("tp4") for cell in failing) and verdicts["calibrated"].passed
+
+
+@pytest.mark.parametrize("name", list(calibration_accuracy.RUNS)[:2])  # The two-GPU run takes long to compile.
+def test_the_first_half_of_a_real_run_predicts_the_second(shared_data, name):
+    folder = shared_data / "serving_runs" / name
+    assert calibration_accuracy.second_half_percent(folder, calibration_accuracy.RUNS[name])[1] <= 1.5
+
+
+def test_training_runs_calibrate_what_train_predicts(tmp_path):
+    table, costs = tmp_path / "runs.csv", tmp_path / "costs.json"
+    rows = pd.DataFrame([TRAINING, TRAINING | {"tp": 8, "dp": 1}, TRAINING | {"model": "GPT-3.6B"}])
+    rows.to_csv(table, index=False)
+    rows.assign(iteration_s=1.2 * jaxsim.validate(table).rows.predicted).to_csv(table, index=False)
+    printed = json.loads(command("calibrate", table, "--gpu", "a100", "-o", costs, "--json").stdout)
+    assert printed["held_out"]["before_percent"] == pytest.approx(100 / 6) and printed["held_out"]["after_percent"] < 2
+    settings = {"top": 1, "preset": "megatron-2022", "gpu_memory_utilization": 1.0}
+    slower = jaxsim.train("GPT-1.7B", None, 8, 64, costs=costs, **settings).time_s
+    assert slower / jaxsim.train("GPT-1.7B", "a100", 8, 64, **settings).time_s == pytest.approx(1.2, rel=0.04)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({}, "Give the GPU"), ({"gpu": "h100"}, "not on h100"), ({"gpu": GPU, "terms": "dens"}, "Did you mean dense")],
+)
+def test_what_cannot_be_calibrated_is_refused(slow_run, arguments, message):
+    with pytest.raises(jaxsim.InputError, match=message):
+        jaxsim.calibrate(slow_run, **arguments)

@@ -1,0 +1,213 @@
+"""Reading each kind of measurement, comparing predictions with it, and judging a change of costs."""
+
+import dataclasses
+import json
+import math
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from measured_files import ENGINE, GPU, MODEL, bench_result, read_lines, write_lines, write_run
+from typer.testing import CliRunner
+
+import jaxsim
+from jaxsim.cli import app
+from jaxsim.costs import Calibration, builtin_costs
+from jaxsim.fit.validation import STATISTICS
+from jaxsim.specs import load_gpu, load_model
+
+TRAINING = {
+    **{"run_id": "small", "model": "GPT-1.7B", "gpus": 8, "gpu_type": "A100-80GB", "global_batch": 64},
+    **{"tp": 2, "pp": 1, "dp": 4, "cp": 1, "ep": 1, "interleave": 1, "micro_batch": 4, "recompute": "full"},
+    **{"sequence_parallel": 0, "dp_sharding": "none", "iteration_s": 2.0},
+}
+
+
+@pytest.fixture(scope="module")
+def matrix(tmp_path_factory):
+    """A light cell of two trials, in which the truth is 1/0.9 and 1/0.8 of the prediction, and an overloaded one."""
+    root = tmp_path_factory.mktemp("matrix")
+    write_run(root / "light-trial1", slower=1 / 0.9)
+    write_run(root / "light-trial2", slower=1 / 0.8)
+    write_run(root / "heavy", rate=30.0)
+    return root
+
+
+@pytest.fixture
+def run(matrix, tmp_path):
+    return shutil.copytree(matrix / "heavy", tmp_path / "heavy")
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def costs_with(**terms):
+    return dataclasses.replace(builtin_costs(load_model(MODEL), load_gpu(GPU)), calibration=Calibration(**terms))
+
+
+def validate_results(tmp_path, *results, **settings):
+    return jaxsim.validate(write_lines(tmp_path / "result.json", results), GPU, **ENGINE, **settings)
+
+
+def test_each_trial_is_scored_alone_and_a_cell_has_students_interval(matrix):
+    validation = jaxsim.validate(matrix)
+    light, heavy = validation.bias.loc["light"], validation.bias.loc["heavy"]
+    assert list(light.index) == list(STATISTICS)
+    # Pooled, the bias of a mean would be -15.3%. The margin is 12.706 standard errors of 5 points.
+    assert light.to_numpy() == pytest.approx(np.tile([2, -15, -15 - 63.53, -15 + 63.53], (15, 1)), abs=0.02)
+    assert heavy.bias_percent.abs().max() < 1e-3 and heavy.low_percent.isna().all()
+    assert validation.cells.diagnostic.to_dict() == {"heavy": True, "light": False}
+    assert not jaxsim.validate(matrix, diagnostic_queue_wait_s=60).cells.diagnostic.any()
+
+
+def test_the_command_prints_one_object_and_writes_rows_and_a_page(matrix, tmp_path):
+    files = "--rows-out", tmp_path / "rows.csv", "--report", tmp_path / "page.html"
+    printed = json.loads(command("validate", matrix, "--json", *files).stdout)
+    rows = pd.read_csv(tmp_path / "rows.csv")
+    assert list(rows)[:5] == ["id", "metric", "measured", "predicted", "reason"] and len(rows) == 45
+    assert rows.predicted.to_numpy() == pytest.approx(jaxsim.validate(matrix).rows.predicted)
+    assert printed["cells"][1]["bias"]["p99_ttft_ms"]["trials_percent"] == pytest.approx([-10, -20], abs=0.01)
+    assert printed["mean_abs_error_percent"] == pytest.approx(10, abs=0.01)
+    assert "Latencies in light" in (tmp_path / "page.html").read_text()
+    assert "(diagnostic)" in command("validate", matrix).stdout
+    with pytest.raises(jaxsim.InputError, match="overwritten"):
+        command("validate", matrix, "--rows-out", matrix / "heavy" / "requests.jsonl")
+
+
+def test_a_run_folders_predictions_do_not_read_its_times(run):
+    before, random = jaxsim.validate(run).rows, np.random.default_rng(0)
+    rows = read_lines(run / "requests.jsonl")
+    for row in rows:
+        delays_s = np.cumsum(random.uniform(0, 3, 5))
+        for name, delay_s in zip(list(row)[3:], delays_s, strict=True):
+            row[name] += delay_s
+    write_lines(run / "requests.jsonl", reversed(rows))
+    after = jaxsim.validate(run).rows
+    assert (after.predicted == before.predicted).all() and (after.measured != before.measured).all()
+
+
+@pytest.mark.parametrize("load", [{}, {"detailed": False, "range_ratio": 0}, {"rate": math.inf, "max_concurrency": 8}])
+def test_a_result_is_predicted_exactly_and_without_reading_its_times(tmp_path, load):
+    result = bench_result(seed=3 * load.get("detailed", True), **load)
+    exact = validate_results(tmp_path, result)
+    assert len(exact.scored) == len(exact.rows) >= 14 and exact.scored.error_percent.abs().max() < 1e-6
+    spoilt = {name: 3 * value for name, value in result.items() if name.endswith(("_ms", "duration", "throughput"))}
+    if "ttfts" in result:
+        spoilt |= {"ttfts": [2.0] * 100, "itls": [[0.5]] * 100}
+    if "max_concurrency" in load:  # There a request starts when the server has finished another.
+        spoilt["start_times"] = list(range(1, 101))
+    assert (validate_results(tmp_path, result | spoilt).rows.predicted == exact.rows.predicted).all()
+
+
+def test_appended_results_form_cells_and_may_record_their_own_settings(tmp_path):
+    old = {name: value for name, value in bench_result().items() if name not in ("start_times", "burstiness")}
+    limited = bench_result() | {"num-gpu-blocks-override": "128", "cell": "small cache", "p75_itl_ms": 9.0}
+    validation = validate_results(tmp_path, old, bench_result(seed=1), bench_result(rate=5.0), limited)
+    assert validation.cells.trials.to_dict() == {"result": 2, "result.json:3": 1, "small cache": 1}
+    errors = validation.scored.groupby("id").error_percent.max()
+    assert errors.iloc[:3].max() < 1e-6 and errors.iloc[3] > 100
+    assert validation.rows.metric[validation.rows.reason != ""].tolist() == ["p75_itl_ms"]
+    assert any("drawn" in note for note in validation.notes)
+
+
+def test_a_cut_run_is_compared_on_the_requests_that_it_has(run):
+    rows = read_lines(run / "requests.jsonl")
+    write_lines(run / "requests.jsonl", rows[:40] + [row | {"last_token_ts": None} for row in rows[40:60]])
+    validation = jaxsim.validate(run)
+    assert validation.scored.error_percent.abs().max() < 1e-3
+    assert {name: len(each) for name, each in validation.distributions[0].predicted_s.items()} == {
+        "ttft": 60,
+        "tpot": 40,
+        "e2el": 40,
+    }
+    assert "40 of the trace's 120" in validation.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"request_id": "bench-120"}, "line 6: request_id .* from 0 to 119"),
+        ({"request_id": "bench-2"}, "line 6: request 2 is also on line 3"),
+        ({"output_toks": 7000}, "line 6: output_toks is 7000"),
+        ({"first_token_ts": "soon"}, "line 6: first_token_ts is 'soon'"),
+        ({"last_token_ts": 1.0}, "line 6: last_token_ts is before"),
+        ({"first_token_ts": 1.0}, "line 6: first_token_ts is not within a day"),
+    ],
+)
+def test_a_bad_request_is_named_by_its_line(run, change, message):
+    rows = read_lines(run / "requests.jsonl")
+    write_lines(run / "requests.jsonl", [*rows[:5], rows[5] | change, *rows[6:]])
+    with pytest.raises(jaxsim.InputError, match=message):
+        jaxsim.validate(run)
+
+
+@pytest.mark.parametrize(
+    ("meta", "arguments", "message"),
+    [
+        ({}, {"gpu": "h100"}, "ran on NVIDIA GeForce RTX 4090, not on h100"),
+        ({"hardware": None}, {}, "Give --gpu"),
+        ({}, {"max_model_len": 1000}, "fail as too_long"),
+        ({}, {"max_num_seq": 4}, "Did you mean max_num_seqs"),
+        ({"engine_kwargs": {"speculative_config": {"method": "ngram"}}}, {}, "speculative decoding"),
+        ({"engine_kwargs": {"max_num_seqs": "many"}}, {}, "max_num_seqs is 'many'"),
+    ],
+)
+def test_a_run_that_cannot_be_predicted_says_why(run, meta, arguments, message):
+    (run / "meta.json").write_text(json.dumps(json.loads((run / "meta.json").read_text()) | meta))
+    with pytest.raises(jaxsim.InputError, match=message):
+        jaxsim.validate(run, **arguments)
+
+
+def test_a_run_given_twice_is_not_two_trials(run):
+    with pytest.raises(jaxsim.InputError, match="twice"):
+        jaxsim.validate([run, run / "meta.json"])
+
+
+def test_a_training_table_searches_what_it_leaves_empty_and_gives_reasons(tmp_path):
+    open_row = {"run_id": "open", "micro_batch": None, "recompute": None, "iteration_s": None}
+    rows = [TRAINING, TRAINING | open_row, TRAINING | {"run_id": "odd", "tp": 5}, TRAINING | {"iteration_s": 90.0}]
+    pd.DataFrame(rows).to_csv(tmp_path / "runs.csv", index=False, sep=";")
+    given, searched, odd, spoilt = jaxsim.validate(tmp_path / "runs.csv").rows.itertuples()
+    fixed = {"tp": 2, "pp": 1, "cp": 1, "sequence_parallel": False, "gpu_memory_utilization": 1.0}
+    best = jaxsim.train("GPT-1.7B", "a100", 8, 64, top=1, preset="megatron-2022", **fixed)
+    assert searched.predicted == pytest.approx(best.time_s) and searched.predicted < given.predicted == spoilt.predicted
+    assert math.isnan(odd.predicted) and "tp = 5" in odd.reason
+
+
+def test_a_table_of_benchmarks_is_predicted_for_the_gpu_of_the_costs(tmp_path):
+    row = {"model": MODEL, "gpu": GPU, "input_len": 500, "output_len": 50, "max_concurrency": 4, "mean_tpot_ms": 20}
+    pd.DataFrame([row, row | {"mean_tpot_ms": 40}, row | {"gpu": "h100"}]).to_csv(tmp_path / "points.csv", index=False)
+    for hardware in ({"gpu": GPU}, {"costs": costs_with()}):
+        validation = jaxsim.validate(tmp_path / "points.csv", **hardware)
+        first, repeat, other = validation.rows.itertuples()
+        assert first.predicted == repeat.predicted > 0 and validation.bias.trials.tolist() == [2]
+        assert math.isnan(other.predicted) and "h100" in other.reason
+
+
+def test_the_published_results_of_vllm_bench_serve_are_read(shared_data):
+    read = jaxsim.fit.validation.read_measured(sorted((shared_data / "traces").glob("vllm_bench_*.json")))
+    detailed, summary = read.runs
+    assert summary.workload.prompt_tokens.sum() == 1_023_101 and summary.workload.output_tokens.sum() == 31_091
+    assert summary.workload.max_concurrency == 32 and summary.measured.statistics["p99_itl_ms"] > 16.55
+    assert not detailed.measured.is_paired and set(STATISTICS) <= set(detailed.measured.statistics)
+    mean_ms = 1e3 * detailed.measured.requests.samples_s()["ttft"].mean()
+    assert mean_ms == pytest.approx(detailed.measured.statistics["mean_ttft_ms"])
+
+
+def test_the_verdict_needs_better_targets_and_no_worse_cell(matrix, tmp_path):
+    slower = dict.fromkeys(("dense", "prefill_attention", "decode_attention", "head"), 1.12)
+    jaxsim.save_costs(costs_with(**slower), tmp_path / "slower.json")
+    arguments = "verdict", matrix, "--baseline", GPU, "--candidate", tmp_path / "slower.json", "--target", "li*"
+    failed = command(*arguments, "--json", "--report", tmp_path / "page.html")
+    printed = json.loads(failed.stdout)
+    assert failed.exit_code == 1 and not printed["passed"] and printed["failing_cells"] == ["heavy"]
+    assert [check["rule"] for check in printed["checks"]] == ["improve"] * 2 + ["guard"] * 20
+    for allowance in (["--ignore-diagnostic"], ["--worsen-by", 50]):
+        assert command(*arguments, *allowance).exit_code == 0
+    assert "FAIL in light\n" in command(*arguments, "--ignore-diagnostic", "--improve-by", 16).stdout
+
+    assert jaxsim.verdict(matrix, GPU, GPU).passed and jaxsim.verdict(matrix, GPU, GPU, "light").failing_cells
+    with pytest.raises(jaxsim.InputError, match="Did you mean light"):
+        jaxsim.verdict(matrix, GPU, GPU, "ligth")
