@@ -105,7 +105,7 @@ def test_appended_results_form_cells_and_may_record_their_own_settings(tmp_path)
     old = {name: value for name, value in bench_result().items() if name not in ("start_times", "burstiness")}
     limited = bench_result() | {"num-gpu-blocks-override": "128", "cell": "small cache", "p75_itl_ms": 9.0}
     validation = validate_results(tmp_path, old, bench_result(seed=1), bench_result(rate=5.0), limited)
-    assert validation.cells.trials.to_dict() == {"result": 2, "result.json:3": 1, "small cache": 1}
+    assert validation.cells.trials.to_dict() == {"result.json": 2, "result.json:3": 1, "small cache": 1}
     errors = validation.scored.groupby("id").error_percent.max()
     assert errors.iloc[:3].max() < 1e-6 and errors.iloc[3] > 100
     assert validation.rows.metric[validation.rows.reason != ""].tolist() == ["p75_itl_ms"]
@@ -192,8 +192,8 @@ def test_the_published_results_of_vllm_bench_serve_are_read(shared_data):
     assert summary.workload.prompt_tokens.sum() == 1_023_101 and summary.workload.output_tokens.sum() == 31_091
     assert summary.workload.max_concurrency == 32 and summary.measured.statistics["p99_itl_ms"] > 16.55
     assert not detailed.measured.is_paired and set(STATISTICS) <= set(detailed.measured.statistics)
-    mean_ms = 1e3 * detailed.measured.requests.samples_s()["ttft"].mean()
-    assert mean_ms == pytest.approx(detailed.measured.statistics["mean_ttft_ms"])
+    # The file's own mean counts 379 requests without a token as 0.
+    assert detailed.measured.statistics["mean_ttft_ms"] == pytest.approx(1486.3937 * 1000 / 621)
 
 
 def test_the_verdict_needs_better_targets_and_no_worse_cell(matrix, tmp_path):

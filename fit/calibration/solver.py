@@ -1,7 +1,8 @@
 """The most probable terms, under a Gaussian prior and a robust loss, by damped Gauss-Newton steps.
 
 Slopes follow the simulator's trend while its values are a fine sawtooth. So the slopes only propose a step, and the
-exact loss accepts or shortens it.
+exact loss accepts or shortens it. Near the bottom the teeth are deeper than the slope, and the lowest is only the
+luckiest. There the proposals of several exact runs are averaged instead.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,6 +21,8 @@ _BEND = 1.5  # In units of noise: where the pseudo-Huber loss turns from a parab
 _FRACTIONS = (1.0, 0.5, 0.25, 0.1)  # Of a proposed step, tried in turn.
 _LONGEST_STEP = 4.0  # In prior standard deviations.
 _SMALL_GAIN = 0.05  # In log probability.
+_ROUGHNESS = 0.01  # As a share of the loss: a smaller gain may be luck.
+_AVERAGED, _WORST_AVERAGE = 8, 1.5  # An average whose loss is more times the descent's than this is dropped.
 _REWEIGHTINGS = 50
 
 
@@ -82,10 +85,30 @@ def fit_terms(
             if (gain := loss - _loss(tried_residuals, noise, tried / spread)) > 0:
                 changes, residuals = tried, tried_residuals
                 break
-        if not gain > _SMALL_GAIN:
+        if not gain > max(_SMALL_GAIN, _ROUGHNESS * loss):
             break
     tangent = LinearModel(changes, residuals, tangent.jacobian, model.noise(residuals))
-    return Estimate(changes, _covariance(tangent, spread), tangent, steps)
+    tangent, scatter = _averaged(model, tangent, spread, least)
+    return Estimate(tangent.origin, _covariance(tangent, spread) + scatter, tangent, steps)
+
+
+def _averaged(
+    model: Model, start: LinearModel, spread: Changes, least: Changes
+) -> tuple[LinearModel, Float[np.ndarray, "terms terms"] | float]:
+    """Move to the mean of the proposals so far, again and again. Their scatter is what the sawtooth leaves open."""
+
+    def loss_at(tangent: LinearModel, changes: Changes) -> float:
+        return _loss(tangent.residuals(changes), start.fixed_noise, changes / spread)
+
+    tangent, proposals = start, []
+    for _ in range(_AVERAGED):
+        proposals.append(_least_loss(tangent, spread, least))
+        if loss_at(tangent, tangent.origin) - loss_at(tangent, proposals[-1]) < _SMALL_GAIN:
+            return tangent, 0.0
+        mean = np.mean(proposals, axis=0)
+        tangent = start._replace(origin=mean, at_origin=model.residuals(mean))
+    is_sound = loss_at(tangent, tangent.origin) <= _WORST_AVERAGE * loss_at(start, start.origin)
+    return tangent if is_sound else start, np.cov(proposals, rowvar=False)
 
 
 def _loss(residuals: Rows, noise: Noise, standard_changes: Changes) -> float:
@@ -101,6 +124,7 @@ def _least_loss(tangent: LinearModel, spread: Changes, least: Changes) -> Change
     """Iteratively reweighted least squares, within the bounds."""
     noise, slopes, changes = tangent.fixed_noise, tangent.jacobian * spread, tangent.origin
     unchanged = tangent.residuals(np.zeros_like(changes))
+    is_felt = slopes.any(axis=0)
     for _ in range(_REWEIGHTINGS):
         weighted = slopes.T * (noise.weight * _trust(tangent.residuals(changes), noise) / noise.scale**2)
         # The normal equations' factor is the same problem with one row for each term.
@@ -109,7 +133,7 @@ def _least_loss(tangent: LinearModel, spread: Changes, least: Changes) -> Change
         before, changes = changes, spread * lsq_linear(factor.T, target, (least / spread, np.inf), method="bvls").x
         if np.abs((changes - before) / spread).max() < 1e-3:
             break
-    return changes
+    return changes * is_felt
 
 
 def _covariance(tangent: LinearModel, spread: Changes) -> Float[np.ndarray, "terms terms"]:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxsim.errors import InputError
-from jaxsim.fit.validation.run import LATENCY_KEY, Measurement, Requests, Run, statistics_ms
+from jaxsim.fit.validation.run import LATENCY_KEY, STATISTICS, Measurement, Requests, Run, statistics_ms
 from jaxsim.fit.validation.settings import refusal_of, settings_in, text_in
 from jaxsim.workload import Workload, generate
 from jaxsim.workload.bench import BenchResult, bench_workload, has_arrivals
@@ -42,20 +42,24 @@ def bench_run(result: BenchResult, name: str, source: str, range_ratio: float = 
             "give --range-ratio, or measure with --save-detailed."
         )
     if failed > 0:
-        notes.append(f"{failed:,} requests failed in the measurement. They are left out, and add no load.")
+        notes.append(f"{failed:,} requests failed or gave no token. They are left out, and add no load.")
     knows_arrivals = has_arrivals(result) or rate == math.inf
     if not knows_arrivals:
         notes.append("Send times were not saved, so they are drawn at the run's rate. Tails depend on the draw.")
         if result.get("ramp_up_strategy"):
             refusal = "A rate that ramps up is modelled only from its start_times. Measure with --save-detailed."
 
-    statistics = {} if requests is None else statistics_ms(requests.samples_s())
+    listed = {} if requests is None else statistics_ms(requests.samples_s(), [*STATISTICS, *result])
+    statistics = {}
     for key in result:
         if key in _TOTALS or LATENCY_KEY.fullmatch(key):
-            if not 0 <= (value := _number(result, key, source, 0.0)) < math.inf:
-                raise InputError(f"{source}: {key} is {value}; give a finite number of at least 0.")
+            if (value := _number(result, key, source, 0.0)) < 0:
+                raise InputError(f"{source}: {key} is {value}; give a number of at least 0.")
             if value > 0:  # vLLM writes 0 for a statistic of no samples.
                 statistics[key] = value
+    # Old versions count a request that gave no token as completed, with a TTFT of 0.
+    counts_empty = _number(result, "completed", source, 0.0) > np.count_nonzero(workload.output_tokens)
+    statistics = listed | statistics | (listed if counts_empty else {})
     if not statistics:
         raise InputError(f"{source} has no measured latency or throughput, such as mean_ttft_ms. Leave it out.")
     is_paired = requests is not None and knows_arrivals and result.get("start_times") is not None
