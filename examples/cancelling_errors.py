@@ -71,6 +71,7 @@ def main() -> None:
         print(f"{cell:12}" + "".join(f"{each.mean_ttft_ms:+10.1f} /{each.p99_ttft_ms:+6.1f}" for each in biases))
     for name, verdict in verdicts.items():
         print(f"{name}: " + ("passes" if verdict.passed else f"fails in {', '.join(verdict.failing_cells)}"))
+    assert {cell[:3] for cell in verdicts["swapped"].failing_cells} == {"tp4"} and verdicts["calibrated"].passed
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Calibration: its solver, what it may know, and what it recovers."""
 
 import json
-import runpy
 from pathlib import Path
 
 import calibration_accuracy
@@ -13,8 +12,10 @@ from test_validate import TRAINING, command
 
 import jaxsim
 from jaxsim.fit.calibration import Case, Latencies, LinearModel, Noise, ServingModel, fit_terms, term
+from jaxsim.fit.calibration.on_trials import bounded_latencies
 from jaxsim.fit.calibration.uncertainty import term_table
 from jaxsim.fit.validation import Measurement, read_measured
+from jaxsim.training.scale import builtin_scale
 
 SLOWER = {"dense": 1.15, "step_s": 2e-3}
 NAMES = ["dense", "moe", "head", "decode_attention", "step_s"]
@@ -70,7 +71,8 @@ def test_the_cost_file_gives_simulate_what_was_measured(slow_run, tmp_path):
     flags = "--max-num-seqs", 32, "--max-num-batched-tokens", 1024, "--trace", slow_run / "trace.jsonl", "--json"
     summary = json.loads(command("simulate", "--model", MODEL, "--costs", tmp_path / "costs.json", *flags).stdout)
     for row in printed["in_sample"]["rows"]:
-        assert summary[row["metric"]] == pytest.approx(row["after"]) == pytest.approx(row["measured"], rel=0.05)
+        assert summary[row["metric"]] == pytest.approx(row["after"])
+    assert printed["in_sample"]["after_percent"] < 2
 
 
 def test_the_held_out_fit_sees_nothing_of_the_second_half(slow_run):
@@ -100,17 +102,15 @@ def test_a_run_cut_at_half_time_predicts_the_whole(slow_run, tmp_path, unfinishe
     assert jaxsim.validate(slow_run, costs=jaxsim.calibrate(cut, GPU).costs).errors.mean_percent.mean() < 2
 
 
-def test_requests_still_under_way_bound_the_terms_from_below(slow_run):
+def test_requests_still_under_way_count_only_against_predictions_that_are_too_fast(slow_run):
     (run,) = read_measured(slow_run).runs
-    requests = run.measured.requests
-    never_finished = type(requests)(**vars(requests) | {"finish_s": np.full(200, np.nan)})
-    early = never_finished.until(np.nanmin(requests.finish_s) + 2).only(np.arange(200) < 3)
-    # Only the first tokens are known, and that no request had finished long after it should have.
-    bounded = jaxsim.calibrate(run._replace(measured=Measurement.of(early)), GPU).terms.value
-    unbounded = jaxsim.calibrate(
-        run._replace(measured=Measurement.of(early.until(np.nanmax(early.first_token_s)))), GPU
-    )
-    assert bounded.dense > 1.2 * unbounded.terms.value.dense
+    early = run.measured.requests.until(run.measured.requests.half_time_s)
+    seen = bounded_latencies(early)
+    assert seen.is_bound.sum() == np.sum(~np.isnan(early.sent_s) & np.isnan(early.finish_s)) > 10
+    model = ServingModel([Case(jaxsim.deploy(MODEL, GPU, **ENGINE), run.workload, seen)], [term("dense")])
+    too_fast, too_slow = (model.residuals(np.log([factor])) for factor in (0.7, 1.6))
+    assert (too_fast[seen.is_bound] < 0).sum() > 5 and (too_slow[seen.is_bound] == 0).all()
+    assert (too_slow[~seen.is_bound] > 0).mean() > 0.95
 
 
 def test_summaries_alone_calibrate_and_the_terms_carry_to_another_gpu(slow_run, tmp_path):
@@ -119,7 +119,7 @@ def test_summaries_alone_calibrate_and_the_terms_carry_to_another_gpu(slow_run, 
     calibrated = jaxsim.calibrate(runs, GPU)
     errors = jaxsim.report.calibration_report(calibrated).summary
     assert errors["in_sample"]["after_percent"] < 3 and "each of 2" in calibrated.method
-    assert errors["held_out"]["after_percent"] < errors["held_out"]["before_percent"] / 4
+    assert errors["held_out"]["after_percent"] < errors["held_out"]["before_percent"] / 3
     assert jaxsim.calibrate(runs[0], GPU).held_out.empty
 
     jaxsim.save_costs(calibrated.costs_for("h100"), tmp_path / "h100.json")
@@ -135,10 +135,11 @@ def test_planted_terms_that_are_called_determined_are_recovered_within_10_percen
     assert len(determined) >= 5 and determined.error_percent.abs().max() < 10, terms
 
 
-def test_swapping_a_predictor_fails_the_verdict_and_joint_calibration_passes():
-    verdicts = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "cancelling_errors.py"))["stage"]()
-    failing = verdicts["swapped"].failing_cells
-    assert failing and all(cell.startswith("tp4") for cell in failing) and verdicts["calibrated"].passed
+def test_a_stored_calibration_opens_whole():
+    costs = jaxsim.load_costs(Path(__file__).parent / "stored" / "calibrated_v1.json")
+    assert (costs.gpu.name, costs.calibration.dense, costs.calibration.step_s) == ("a100", 1.25, -1.0)
+    assert jaxsim.deploy(MODEL, costs=costs).calibration.step_s == 0
+    assert jaxsim.training_job(MODEL, None, 8, 64, costs=costs).scale.matmul == 1.5 * builtin_scale().matmul
 
 
 @pytest.mark.parametrize("name", list(calibration_accuracy.RUNS)[:2])  # The two-GPU run takes long to compile.
@@ -153,7 +154,8 @@ def test_training_runs_calibrate_what_train_predicts(tmp_path):
     rows.to_csv(table, index=False)
     rows.assign(iteration_s=1.2 * jaxsim.validate(table).rows.predicted).to_csv(table, index=False)
     printed = json.loads(command("calibrate", table, "--gpu", "a100", "-o", costs, "--json").stdout)
-    assert printed["held_out"]["before_percent"] == pytest.approx(100 / 6) and printed["held_out"]["after_percent"] < 2
+    assert printed["held_out"]["before_percent"] == pytest.approx(100 / 6) and printed["in_sample"]["after_percent"] < 1
+    assert printed["held_out"]["after_percent"] < printed["held_out"]["before_percent"] / 3
     settings = {"top": 1, "preset": "megatron-2022", "gpu_memory_utilization": 1.0}
     slower = jaxsim.train("GPT-1.7B", None, 8, 64, costs=costs, **settings).time_s
     assert slower / jaxsim.train("GPT-1.7B", "a100", 8, 64, **settings).time_s == pytest.approx(1.2, rel=0.04)

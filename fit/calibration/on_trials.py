@@ -85,7 +85,7 @@ def _fit(
 def _observations(trial: Trial) -> Statistics | Latencies:
     statistics, requests, is_paired = trial.measured
     if requests is not None and is_paired:
-        return _latencies(requests)
+        return bounded_latencies(requests)
     outputs = np.asarray(trial.workload.output_tokens)
     usable = [name for name in statistics if name in _NOISE and (outputs.max() > 1 or "ttft" in name or "e2el" in name)]
     if not usable:
@@ -93,7 +93,7 @@ def _observations(trial: Trial) -> Statistics | Latencies:
     return Statistics({name: statistics[name] for name in usable}, _NOISE)
 
 
-def _latencies(requests: Requests) -> Latencies:
+def bounded_latencies(requests: Requests) -> Latencies:
     """A request that was still under way when the watching ended gives a lower bound."""
     known_s, end_s = requests.latencies_s(), requests.watched_until_s
     exact_s = np.stack([known_s["ttft"], known_s["tpot"]])

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Float
 from scipy.optimize import lsq_linear
+from threadpoolctl import threadpool_limits
 
 from jaxsim.fit.calibration.terms import Changes, Term
 
@@ -65,6 +66,7 @@ class Estimate(NamedTuple):
     steps: int
 
 
+@threadpool_limits.wrap(limits=1, user_api="blas")  # On matrices this small, threads only spin.
 def fit_terms(
     terms: Sequence[Term], model: Model, *, most_steps: int = 12, on_step: Callable[[int], None] = lambda _: None
 ) -> Estimate:
