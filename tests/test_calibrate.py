@@ -108,9 +108,9 @@ def test_requests_still_under_way_count_only_against_predictions_that_are_too_fa
     seen = bounded_latencies(early)
     assert seen.is_bound.sum() == np.sum(~np.isnan(early.sent_s) & np.isnan(early.finish_s)) > 10
     model = ServingModel([Case(jaxsim.deploy(MODEL, GPU, **ENGINE), run.workload, seen)], [term("dense")])
-    too_fast, too_slow = (model.residuals(np.log([factor])) for factor in (0.7, 1.6))
-    assert (too_fast[seen.is_bound] < 0).sum() > 5 and (too_slow[seen.is_bound] == 0).all()
-    assert (too_slow[~seen.is_bound] > 0).mean() > 0.95
+    residuals = (model.residuals(np.log([factor])) for factor in (0.7, 1.6))
+    too_fast, too_slow = (model.noise(each).counted(each) > 0 for each in residuals)
+    assert too_fast[seen.is_bound].sum() > 5 and (too_slow == ~seen.is_bound).all()
 
 
 def test_summaries_alone_calibrate_and_the_terms_carry_to_another_gpu(slow_run, tmp_path):

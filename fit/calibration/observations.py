@@ -33,7 +33,7 @@ class Statistics:
         return np.stack([outputs.summary[name] for name in self.names], axis=-1)
 
     def noise(self, residuals: Rows) -> Noise:
-        return Noise(self._scale, np.ones_like(self._scale))
+        return Noise(self._scale, np.ones_like(self._scale), self.is_bound)
 
 
 class Latencies:
@@ -58,7 +58,7 @@ class Latencies:
             centred = exact - np.median(exact)
             scatter = max(_SD_PER_MAD * np.median(np.abs(centred)), _LEAST_NOISE[name])
             scale[rows], weight[rows] = scatter, 1 / _repeats(np.clip(centred / scatter, -2, 2))
-        return Noise(scale, weight)
+        return Noise(scale, weight, self.is_bound)
 
 
 def _repeats(series: Rows) -> float:

@@ -62,9 +62,7 @@ class ServingModel:
         rows = []
         for case, _, cluster in self._priced(changes):
             seen = case.observations
-            ratios = np.log(seen.rows_of(outputs(cluster, case.workload)) / seen.measured)
-            # A prediction that is past a bound agrees with it.
-            rows.append(np.where(seen.is_bound, np.minimum(ratios, 0), ratios))
+            rows.append(np.log(seen.rows_of(outputs(cluster, case.workload)) / seen.measured))
         return np.concatenate(rows)
 
     def slopes(self, changes: Changes) -> Slopes:
@@ -76,8 +74,7 @@ class ServingModel:
             seen = case.observations
             both = output_slopes(cluster, tangents[key], case.workload, self._is_small)
             predicted, by_field = map(seen.rows_of, both)
-            matters = ~seen.is_bound | (predicted < seen.measured)
-            rows.append((by_field * matters / predicted).T @ reached)
+            rows.append((by_field / predicted).T @ reached)
         return np.concatenate(rows)
 
     def noise(self, residuals: Rows) -> Noise:

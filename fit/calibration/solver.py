@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy.optimize import lsq_linear
 from threadpoolctl import threadpool_limits
 
@@ -30,6 +30,11 @@ _REWEIGHTINGS = 50
 class Noise(NamedTuple):
     scale: Rows  # The usual size of each residual.
     weight: Rows  # What each counts for: less than 1 where neighbours repeat one another, and 0 to leave it out.
+    is_bound: Bool[np.ndarray, " rows"] | bool = False  # Only a lower bound was measured.
+
+    def counted(self, residuals: Rows) -> Rows:
+        """The weights, without those of bounds that the prediction is past."""
+        return self.weight * ~(self.is_bound & (residuals >= 0))
 
 
 class Model(Protocol):
@@ -114,7 +119,7 @@ def _averaged(
 
 
 def _loss(residuals: Rows, noise: Noise, standard_changes: Changes) -> float:
-    return _BEND**2 * noise.weight @ (1 / _trust(residuals, noise) - 1) + standard_changes @ standard_changes / 2
+    return _BEND**2 * noise.counted(residuals) @ (1 / _trust(residuals, noise) - 1) + standard_changes @ standard_changes / 2
 
 
 def _trust(residuals: Rows, noise: Noise) -> Rows:
@@ -128,12 +133,16 @@ def _least_loss(tangent: LinearModel, spread: Changes, least: Changes) -> Change
     unchanged = tangent.residuals(np.zeros_like(changes))
     is_felt = slopes.any(axis=0)
     for _ in range(_REWEIGHTINGS):
-        weighted = slopes.T * (noise.weight * _trust(tangent.residuals(changes), noise) / noise.scale**2)
+        residuals = tangent.residuals(changes)
+        weighted = slopes.T * (noise.counted(residuals) * _trust(residuals, noise) / noise.scale**2)
         # The normal equations' factor is the same problem with one row for each term.
         factor = np.linalg.cholesky(weighted @ slopes + np.eye(len(spread)))
         target = np.linalg.solve(factor, -weighted @ unchanged)
-        before, changes = changes, spread * lsq_linear(factor.T, target, (least / spread, np.inf), method="bvls").x
-        if np.abs((changes - before) / spread).max() < 1e-3:
+        step = spread * lsq_linear(factor.T, target, (least / spread, np.inf), method="bvls").x - changes
+        # A full step may run into bounds that it did not feel.
+        tried = (changes + fraction * step for fraction in _FRACTIONS)
+        changes = min(tried, key=lambda each: _loss(tangent.residuals(each), noise, each / spread))
+        if np.abs(step / spread).max() < 1e-3:
             break
     return changes * is_felt
 
@@ -141,6 +150,7 @@ def _least_loss(tangent: LinearModel, spread: Changes, least: Changes) -> Change
 def _covariance(tangent: LinearModel, spread: Changes) -> Float[np.ndarray, "terms terms"]:
     """Where the fit is worse than the noise explains, the noise is taken to be that much larger."""
     noise, slopes = tangent.fixed_noise, tangent.jacobian * spread
-    weight = noise.weight * _trust(tangent.at_origin, noise) / noise.scale**2
-    misfit = max(1.0, weight @ tangent.at_origin**2 / noise.weight.sum())
+    counted = noise.counted(tangent.at_origin)
+    weight = counted * _trust(tangent.at_origin, noise) / noise.scale**2
+    misfit = max(1.0, weight @ tangent.at_origin**2 / max(counted.sum(), 1.0))
     return np.linalg.inv((slopes.T * weight) @ slopes / misfit + np.eye(len(spread))) * np.outer(spread, spread)
