@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
+from scipy.ndimage import uniform_filter1d
 
 from jaxsim.fit.calibration.solver import Noise, Rows
 
 _LEAST_NOISE = {"ttft": 0.02, "tpot": 0.003}
 _SD_PER_MAD = 1.4826
+_NEIGHBOURS = 25
 _FEWEST_FOR_SCATTER, _NOISE_OF_FEW = 8, {"ttft": 0.2, "tpot": 0.03}
 
 
@@ -46,6 +48,11 @@ class Latencies:
 
     def rows_of(self, outputs: Outputs) -> Float[np.ndarray, "*fields rows"]:
         return np.stack([outputs.ttft_s, outputs.tpot_s], axis=-2)[..., self._known]
+
+    def smoothed(self, rows: Float[np.ndarray, "fields rows"]) -> Float[np.ndarray, "fields rows"]:
+        """Averaged over neighbouring requests."""
+        parts = rows[:, ~self._is_tpot], rows[:, self._is_tpot]
+        return np.concatenate([uniform_filter1d(part, _NEIGHBOURS) for part in parts], axis=1)
 
     def noise(self, residuals: Rows) -> Noise:
         """From the residuals' own scatter, and from how far neighbouring requests repeat one another."""

@@ -74,7 +74,12 @@ class ServingModel:
             seen = case.observations
             both = output_slopes(cluster, tangents[key], case.workload, self._is_small)
             predicted, by_field = map(seen.rows_of, both)
-            rows.append((by_field / predicted).T @ reached)
+            relative = by_field / predicted
+            if isinstance(seen, Latencies) and not cluster.is_one_engine:
+                # Behind a router one request's slope is mostly noise, which would pass for information.
+                is_routed = np.array([not field.startswith("front_end") for field in self._fields])
+                relative[is_routed] = seen.smoothed(relative[is_routed])
+            rows.append(relative.T @ reached)
         return np.concatenate(rows)
 
     def noise(self, residuals: Rows) -> Noise:

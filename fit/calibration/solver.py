@@ -119,7 +119,10 @@ def _averaged(
 
 
 def _loss(residuals: Rows, noise: Noise, standard_changes: Changes) -> float:
-    return _BEND**2 * noise.counted(residuals) @ (1 / _trust(residuals, noise) - 1) + standard_changes @ standard_changes / 2
+    return (
+        _BEND**2 * noise.counted(residuals) @ (1 / _trust(residuals, noise) - 1)
+        + standard_changes @ standard_changes / 2
+    )
 
 
 def _trust(residuals: Rows, noise: Noise) -> Rows:
