@@ -92,12 +92,12 @@ def calibrate(
         before = fields_of(costs.calibration)
         fit, notes = _on_serving(read, costs, settings, _chosen(terms, before), progress)
     table = term_table(fit.terms, fit.estimate, before)
-    values = before | table.value.to_dict()
-    after = {"training": values} if read.training else {"calibration": Calibration(**values)}
+    values = before | dict(zip(table.index, table.value.tolist(), strict=True))
+    after: dict[str, Any] = {"training": values} if read.training else {"calibration": Calibration(**values)}
     ids = fit.fitted.id.unique()
     record = f"Calibrated end to end on {ids[0]}{f' and {len(ids) - 1} more' * (len(ids) > 1)}."
     provenance = dataclasses.replace(costs.provenance, notes=[*costs.provenance.notes, record])
-    calibrated = dataclasses.replace(costs, provenance=provenance, **after)  # type: ignore[arg-type]
+    calibrated = dataclasses.replace(costs, provenance=provenance, **after)
     return Calibrated(calibrated, table, fit.fitted, fit.held_out, fit.method, notes + _surprises(fit))
 
 
@@ -156,11 +156,12 @@ def _refusal(trial: Trial) -> str:
 
 
 def _on_training(read: Measured, costs: Costs, fields: list[str], progress: Progress) -> tuple[Fit, list[str]]:
-    rows, runs, reasons = [row for table in read.training for row in table.itertuples()], [], []
+    rows: list[Any] = [row for table in read.training for row in table.itertuples()]
+    runs, reasons = [], []
     for done, row in enumerate(rows):
         progress("Laying out training runs", done, len(rows))
         try:
-            if not row.iteration_s > 0:  # type: ignore[operator]
+            if not row.iteration_s > 0:
                 raise InputError("Nothing was measured.")
             (run := set_up_run(row, costs=costs)).predicted_s()
             runs.append(run)

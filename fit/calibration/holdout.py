@@ -24,7 +24,7 @@ class Fit(NamedTuple):
 
 def folds_of(labels: Sequence[object]) -> Int[np.ndarray, " cases"]:
     """Cases of one label stay together."""
-    return pd.factorize(pd.Series(labels, dtype=object))[0] % _MOST_FOLDS
+    return pd.factorize(np.array(labels, dtype=object))[0] % _MOST_FOLDS
 
 
 def fold_method(labels: Sequence[object], unit: str) -> str:

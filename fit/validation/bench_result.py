@@ -32,7 +32,7 @@ def bench_run(result: BenchResult, name: str, source: str, range_ratio: float = 
     if "input_lens" in result:
         workload = bench_workload(result, source)
         requests = _requests(result, np.asarray(workload.output_tokens), source)
-        failed = np.count_nonzero(np.asarray(workload.output_tokens) == 0)
+        failed = int(np.count_nonzero(np.asarray(workload.output_tokens) == 0))
     else:
         workload = _drawn_workload(result, source, rate, burstiness, places, range_ratio)
         failed = int(_number(result, "num_prompts", source, len(workload))) - len(workload)

@@ -60,7 +60,7 @@ def validate(
             if not (reason := trial.refusal(result)):
                 predicted, requests = trial.predicted(result), trial.measured.requests
                 waits.append((trial.cell, *_p99_queue_wait_s(trial, Requests.of(result))))
-                samples_s = requests and requests.samples_s()
+                samples_s = None if requests is None else requests.samples_s()
                 distributions.append(Distributions(trial.id, trial.cell, samples_s, trial.samples_s(result)))
                 notes += trial.deployment.notes(result)
         for name, value in trial.measured.statistics.items():

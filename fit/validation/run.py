@@ -76,7 +76,7 @@ def statistics_ms(samples_s: Mapping[str, np.ndarray], names: Iterable[str] = ST
     values_ms = {}
     for name in names:
         if (key := LATENCY_KEY.fullmatch(name)) and len(each_s := samples_s.get(key["latency"], np.empty(0))):
-            reduce = {"mean": np.mean, "median": np.median, "std": np.std}.get(key["rank"])
+            reduce: Any = {"mean": np.mean, "median": np.median, "std": np.std}.get(key["rank"])
             values_ms[name] = 1e3 * float(reduce(each_s) if reduce else np.percentile(each_s, float(key["rank"][1:])))
     return values_ms
 

@@ -35,7 +35,7 @@ def read_run_folder(folder: Path, name: str) -> Run:
     workload = read_trace(trace_path)
     requests = _read_requests(requests_path, workload)
     digest = hashlib.sha256(b"".join(np.asarray(column).tobytes() for column in jax.tree.leaves(workload)))
-    notes = ()
+    notes: tuple[str, ...] = ()
     if (finished := np.count_nonzero(~np.isnan(requests.finish_s))) < len(workload):
         notes = (
             f"{finished:,} of the trace's {len(workload):,} requests have a finish time. All are simulated, and each "
@@ -97,7 +97,7 @@ def _read_requests(path: Path, workload: Workload) -> Requests:
 def _time_s(row: dict[str, Any], key: str, where: str) -> float:
     value = row.get(key)
     try:
-        time_s = math.nan if value in (None, "") else float(value)  # type: ignore[arg-type]
+        time_s = math.nan if value in (None, "") else float(value)
     except (TypeError, ValueError, OverflowError):
         time_s = math.inf
     if math.isinf(time_s):

@@ -44,7 +44,7 @@ def read_measured(sources: Sources, range_ratio: float = 0.0) -> Measured:
             for number, (line, result) in enumerate(results, 1):
                 named, source = (name, str(path)) if len(results) == 1 else (f"{name}:{number}", f"{path}, line {line}")
                 measured.runs.append(bench_run(result, named, source, range_ratio))
-        elif is_training_table(columns := list(read_csv(path, dtype=str))):
+        elif is_training_table(columns := read_csv(path, dtype=str, nrows=0).columns):
             measured.training.append(read_training_table(path))
         elif is_points_table(columns):
             measured.points.append(read_points(path))

@@ -103,7 +103,7 @@ def _cell_table(validation: Validation, cell: str, summary: dict[str, Any], page
     rows = []
     for metric, (measured, predicted) in zip(means.index, means.to_numpy(), strict=True):
         bias = validation.bias.loc[cell].loc[metric]
-        rows.append([label(metric), f"{measured:,.1f}", f"{predicted:,.1f}", f"{bias.bias_percent:+z.1f}"])  # type: ignore[arg-type]
+        rows.append([label(metric), f"{measured:,.1f}", f"{predicted:,.1f}", f"{bias.bias_percent:+z.1f}"])
         rows[-1] += [_interval(bias)] * (trials > 1)
     title = (
         f"{cell}: {trials} trial{'s' * (trials > 1)}, mean absolute error {summary['mean_abs_error_percent']:.2f}%, "
