@@ -1,8 +1,8 @@
 """A cluster's derivative, from its measured response to a few kinds of change.
 
 Routing has no replay: a step that ends a little later sends requests elsewhere. But whichever input changes, a cluster
-only feels it as longer decode steps, longer steps with prefill, longer KV transfers or a higher arrival rate. Exact
-runs measure the response to each of those, and autodiff gives how much of each an input brings.
+mostly feels it as a higher arrival rate, longer decode steps, longer steps with prefill, dearer contexts or longer KV
+transfers. Exact runs measure the response to each of those, and autodiff gives how much of each an input brings.
 """
 
 from dataclasses import replace
@@ -23,7 +23,9 @@ from jaxsim.serving.experiment import Experiment, times_of
 from jaxsim.serving.statistics import Summary, Times, ratio
 from jaxsim.step import Batch, StepCost
 
-_RATE, _DECODE, _PREFILL, _TRANSFER = range(4)
+_RATE, _DECODE, _PREFILL, _CONTEXT, _TRANSFER = range(5)
+# No one input is all of a step, so steps are stretched by less. Near saturation, more would overstate the slope.
+_WINDOWS = np.array([WINDOW, WINDOW / 2, WINDOW / 2, WINDOW, WINDOW])
 
 
 class _Stretched(eqx.Module):
@@ -44,10 +46,10 @@ class _Stretched(eqx.Module):
         return self.cost.chunk_s(tokens, cached)
 
     def step_s(self, batch: Batch) -> Array:
-        return self._factor(batch) * self.cost.step_s(batch)
+        return self._factor(batch) * self.cost.step_s(_with_contexts(batch, self.factors[_CONTEXT]))
 
     def stages_s(self, batch: Batch, stages: int) -> Array:
-        return self._factor(batch) * self.cost.stages_s(batch, stages)
+        return self._factor(batch) * self.cost.stages_s(_with_contexts(batch, self.factors[_CONTEXT]), stages)
 
     def _factor(self, batch: Batch) -> Array:
         return jnp.where(batch.chunks > 0, self.factors[_PREFILL], self.factors[_DECODE])
@@ -59,7 +61,8 @@ class Probes:
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
         kinds = _TRANSFER + (experiment.cluster.transfer is not None)
-        factors = 1 + WINDOW * np.concatenate([-np.eye(kinds), np.eye(kinds), np.zeros((1, kinds))])
+        windows = _WINDOWS[:kinds]
+        factors = 1 + windows * np.concatenate([-np.eye(kinds), np.eye(kinds), np.zeros((1, kinds))])
 
         def probe(_: Run, factors: Array) -> tuple[Run, tuple[Summary, Times]]:
             stretched = _stretched(experiment, factors)
@@ -71,14 +74,20 @@ class Probes:
         nothing = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
         self.run, (summaries, times) = lax.scan(probe, nothing, factors)
         self.summary = jax.tree.map(lambda values: values[-1], summaries)
-        self.summary_slopes = jax.tree.map(lambda each: wide_slope(each[-1], each[:-1].reshape(2, kinds)), summaries)
-        self.time_slopes_s = jax.tree.map(lambda each: (each[kinds:-1] - each[:kinds]) / (2 * WINDOW), times)
+        self.summary_slopes = jax.tree.map(
+            lambda each: wide_slope(each[-1], each[:-1].reshape(2, kinds), windows), summaries
+        )
+        self.time_slopes_s = jax.tree.map(lambda each: (each[kinds:-1] - each[:kinds]) / (2 * windows[:, None]), times)
 
     def changes(self, change: Experiment) -> tuple[Times, Summary]:
         """The tangents of the requests' times and of the statistics, given that of the cluster and the arrivals."""
         cluster, arrival_change_s = self.experiment.cluster, change.workload.arrival_s
-        times_s, time_changes_s = jax.jvp(lambda each: _felt_s(each, self.run), (cluster,), (change.cluster,))
-        amounts = jnp.append(rate_change(self.experiment, arrival_change_s), time_changes_s * ratio(1.0, times_s))
+        felt = jax.jvp(lambda each: _felt_s(each, self.run), (cluster,), (change.cluster,))
+        (steps_s, contexts_s, transfers_s), (step_changes_s, context_changes_s, transfer_change_s) = felt
+        context = jnp.sum(context_changes_s) * ratio(1.0, jnp.sum(contexts_s))
+        steps = (step_changes_s - context * contexts_s) * ratio(1.0, steps_s)
+        rate = rate_change(self.experiment, arrival_change_s)
+        amounts = jnp.concatenate([rate[None], steps, context[None], transfer_change_s * ratio(1.0, transfers_s)])
         return (
             jax.tree.map(lambda slopes_s: arrival_change_s + amounts @ slopes_s, self.time_slopes_s),
             jax.tree.map(lambda slopes: amounts @ slopes, self.summary_slopes),
@@ -93,17 +102,28 @@ def _stretched(experiment: Experiment, factors: Array) -> Experiment:
     return at_rate(experiment, factors[_RATE])._replace(cluster=Cluster(pools, transfer))
 
 
-def _felt_s(cluster: Cluster, run: Run) -> Float[Array, " kinds"]:
-    """The time that the run's requests spent in decode steps, in steps with prefill, and in transfers."""
-    steps_s = jnp.asarray(sum(map(_steps_s, cluster.pools, run.steps)))
+def _with_contexts(batch: Batch, factor: Array | float) -> Batch:
+    window_sum = None if batch.window_sum is None else factor * batch.window_sum
+    return batch._replace(
+        context_sum=factor * batch.context_sum, context_max=factor * batch.context_max, window_sum=window_sum
+    )
+
+
+def _felt_s(cluster: Cluster, run: Run) -> tuple[Float[Array, " 2"], Float[Array, " 2"], Float[Array, " pulls"]]:
+    """The time that requests spent in steps without and with prefill, the contexts' part of it, and that in transfers."""
+    steps_s, shorter_s = (
+        jnp.asarray(sum(_steps_s(*each, factor) for each in zip(cluster.pools, run.steps, strict=True)))
+        for factor in (1.0, 1 - WINDOW)
+    )
+    contexts_s = (steps_s - shorter_s) / WINDOW
     if cluster.transfer is None or run.transfers is None:
-        return steps_s
-    return jnp.append(steps_s, _transfers_s(cluster.transfer, run.transfers))
+        return steps_s, contexts_s, jnp.zeros(0)
+    return steps_s, contexts_s, _transfers_s(cluster.transfer, run.transfers)[None]
 
 
-def _steps_s(pool: Pool, steps: Steps) -> Float[Array, " 2"]:
+def _steps_s(pool: Pool, steps: Steps, context_factor: float) -> Float[Array, " 2"]:
     def typical_s(row: Array) -> Array:
-        batch = batch_of(row, pool.is_lockstep)
+        batch = _with_contexts(batch_of(row, pool.is_lockstep), context_factor)
         # The census has only the chunks' time, which is taken to change as a typical chunk's does.
         chunk_s = pool.cost.chunk_s(
             batch.prefill_tokens // jnp.maximum(batch.chunks, 1), steps.cached_tokens.astype(int)

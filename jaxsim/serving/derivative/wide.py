@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxsim.serving.experiment import Experiment
 from jaxsim.serving.statistics import mean, ratio
@@ -16,11 +16,13 @@ def at_rate(experiment: Experiment, rate: Array) -> Experiment:
     return experiment._replace(workload=replace(experiment.workload, arrival_s=experiment.workload.arrival_s / rate))
 
 
-def wide_slope(value: Float[Array, ""], sides: Float[Array, "2 *directions"]) -> Float[Array, "*directions"]:
+def wide_slope(
+    value: Float[Array, ""], sides: Float[Array, "2 *directions"], window: ArrayLike = WINDOW
+) -> Float[Array, "*directions"]:
     """For a relative change. Near saturation latencies grow by factors, so the logarithm's slope is the steady one."""
     positive = (value > 0) & jnp.all(sides > 0, axis=0)
     below, above = jnp.where(positive, value * jnp.log(jnp.where(positive, sides, 1.0)), sides)
-    return (above - below) / (2 * WINDOW)
+    return (above - below) / (2 * window)
 
 
 def rate_change(experiment: Experiment, arrival_change_s: Float[Column, " n"]) -> Float[Array, ""]:

@@ -14,7 +14,7 @@ _OCTAVES = 16
 
 
 class Steps(NamedTuple):
-    """Sums over the steps of each size, weighted by the sequences that sat through them."""
+    """Sums over the steps of each size, weighted by the requests, running or waiting, that sat through them."""
 
     weight: Float[Array, " sizes"]
     batch: Float[Array, "sizes columns"]

@@ -38,10 +38,11 @@ class Outlook(NamedTuple):
     mail_s: Array
     is_busy: Array
     has_decodes: Array
+    requests: Array  # Running and waiting.
 
     def joined(self, other: "Outlook") -> "Outlook":
-        steps, mail_s = jnp.minimum(self.steps, other.steps), jnp.minimum(self.mail_s, other.mail_s)
-        return Outlook(steps, mail_s, self.is_busy | other.is_busy, self.has_decodes | other.has_decodes)
+        joins = jnp.minimum, jnp.minimum, jnp.logical_or, jnp.logical_or, jnp.add
+        return Outlook(*(join(*pair) for join, *pair in zip(joins, self, other, strict=True)))
 
 
 class Engine:
@@ -89,8 +90,7 @@ class Engine:
         clock.begin()
         if lockstep is None:
             batch, outlook = self._plan_rank()
-            sequences = batch.decodes + batch.chunks
-            steps = jnp.where(sequences > 0, outlook.steps, 1)
+            steps = jnp.where(batch.decodes + batch.chunks > 0, outlook.steps, 1)
         else:
 
             def add_rank(index: Array, others: Outlook) -> Outlook:
@@ -99,11 +99,11 @@ class Engine:
                 return others.joined(outlook)
 
             lockstep.begin()
-            start = Outlook(jnp.int64(NEVER), jnp.float64(jnp.inf), ~lockstep.may_sleep, jnp.array(False))
+            start = Outlook(jnp.int64(NEVER), jnp.float64(jnp.inf), ~lockstep.may_sleep, jnp.array(False), jnp.int64(0))
             outlook = self._over_ranks(add_rank, start)
-            (batch, steps), sequences = lockstep.slowest(outlook.steps), lockstep.sequences
+            batch, steps = lockstep.slowest(outlook.steps)
         is_busy = outlook.is_busy | ~clock.is_quiet
-        self.records.opened(batch, sequences, self.planner.blocked)
+        self.records.opened(batch, outlook.requests, self.planner.blocked)
         clock.open(batch, jnp.where(is_busy, steps, 0), outlook.has_decodes)
         clock.sleep(~is_busy, outlook.mail_s)
         clock.notice(outlook.mail_s)
@@ -150,7 +150,7 @@ class Engine:
         steps = jnp.minimum(decodes.next_end - decodes.step, 1 + decodes.steps_within(decodes.step + 1, self.kv.free))
         steps = jnp.where(changes, 1, jnp.where(decodes.count > 0, jnp.maximum(steps, 1), NEVER))
         is_busy = (replica.requests.running > 0) | planner.preempted | ~replica.results.is_empty
-        return batch, Outlook(steps, self.next_mail_s, is_busy, batch.decodes > 0)
+        return batch, Outlook(steps, self.next_mail_s, is_busy, batch.decodes > 0, replica.assigned)
 
     def _complete_rank(self) -> None:
         clock, decodes = self.clock, self.decodes

@@ -35,9 +35,9 @@ class Records(Part):
         if self.census is not None:
             self.census.add_chunk(cached, chunk_s)
 
-    def opened(self, batch: Batch, sequences: Array, blocked: Array) -> None:
+    def opened(self, batch: Batch, requests: Array, blocked: Array) -> None:
         if self.open_run is not None:
-            self.open_run[0] = jnp.append(row_of(batch), jnp.stack([sequences, blocked]))
+            self.open_run[0] = jnp.append(row_of(batch), jnp.stack([requests, blocked]))
 
     def ended(self, clock: Clock) -> None:
         if self.open_run is None:
