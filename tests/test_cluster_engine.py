@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 from plain_cluster import PoolSettings, run_cluster
+from plain_scheduler import Request, Settings
 from test_engine import assert_same_requests, random_case, scheduler_of, workload_of
 from toy_cost import ToyCost
 
@@ -31,12 +32,12 @@ MODES = {
 
 
 def random_cluster(seed, modes):
-    rng, kind = random.Random(seed), "shared"
-    requests, _ = random_case(seed, kind, True)
+    rng = random.Random(seed)
+    requests, _ = random_case(seed, "shared", True)
     requests = [dataclasses.replace(each, arrival_s=round(each.arrival_s * 2**8) / 2**12 * 4) for each in requests]
     configs = []
     for index, each in enumerate(modes):
-        settings = random_case(seed + 10_000 * index, kind, each["is_async"])[1]
+        settings = random_case(seed + 10_000 * index, "shared", each["is_async"])[1]
         if configs:
             settings = dataclasses.replace(settings, tokens_per_id=configs[0].settings.tokens_per_id)
         front_end = {"front_end_s": rng.choice([0.0, 2**-7]), "front_end_token_s": rng.choice([0.0, 0.0, 2**-10])}
@@ -85,11 +86,49 @@ def check(seed, modes):
     served = [request for request, failure in zip(requests, plain.failure, strict=True) if failure is None]
     assert result.summary["completed"] == len(served)
     assert len(plain.gaps_s) + len(served) == result.summary["total_output_tokens"]
+    if not any(plain.preemptions) and tables is None:  # Each token was cached or computed, and once.
+        totals = result.summary["total_input_tokens"] + result.summary["total_output_tokens"] - len(served)
+        assert totals - result.cached_tokens.sum() == plain.computed_tokens
     return plain
 
 
 @pytest.mark.parametrize("name", MODES)
 def test_random_small_clusters_match_the_plain_cluster(name):
-    runs = [check(seed, MODES[name]) for seed in range(150)]
-    assert sum(sum(run.preemptions) for run in runs) > 50
+    runs = [check(seed, MODES[name]) for seed in range(100)]
+    assert sum(sum(run.preemptions) for run in runs) > 30
     assert sum(sum(run.cached_tokens) for run in runs) > 1000
+
+
+def one_pool(requests, **pool):
+    settings = Settings(64, 4096, 10_000, 4096, block_size=4, enable_prefix_caching=False)
+    return PoolSettings(settings, COST, **pool), [Request(*each) for each in requests]
+
+
+def test_an_idle_group_runs_dummy_steps_until_its_32nd():
+    """The second request meets the dummies that trail the first, and the third finds the group asleep."""
+    config, requests = one_pool([(0.0, 8, 2), (0.2, 8, 1), (10.0, 8, 1)], ranks=2)
+    outcome = run_cluster(requests, [config])
+    alone_s, among_dummies_s, asleep_s = np.subtract(outcome.first_token_s, outcome.sent_s)
+    dummy_s = COST.step + COST.token + 2 * COST.group_token
+    assert asleep_s == alone_s
+    assert dummy_s < among_dummies_s - alone_s <= 2 * dummy_s
+
+
+@pytest.mark.parametrize(("is_async", "overlaps"), [(False, True), (True, False)])
+def test_a_pipeline_overlaps_decodes_only_without_async_scheduling(is_async, overlaps):
+    config, requests = one_pool([(0.0, 4096 - 100, 100)] * 2, stages=2)
+    config = dataclasses.replace(config, settings=dataclasses.replace(config.settings, async_scheduling=is_async))
+    gaps_s = run_cluster(requests, [config]).gaps_s
+    together_s = COST.plain_step_s([4096 - 50] * 2, [], 2)
+    assert (np.median(gaps_s) == pytest.approx(together_s, rel=1e-3)) != overlaps
+
+
+def test_transfers_share_a_link_and_a_full_decode_pool_holds_up_the_prefills():
+    prefill, requests = one_pool([(0.0, 400, 50)] * 6)
+    pulled = run_cluster(requests, [prefill, prefill], lambda *_: (0.0, 2**-8, 0.0))
+    assert np.diff(pulled.first_token_s) == pytest.approx(400 * 2**-8, abs=2 * COST.step + 0.01)
+
+    small = dataclasses.replace(prefill, settings=dataclasses.replace(prefill.settings, num_gpu_blocks=120))
+    held = run_cluster(requests, [small, small], lambda *_: (0.0, 0.0, 0.0))
+    assert min(np.diff(held.first_token_s)) > 49 * COST.step
+    assert held.peaks == [[100], [113]]

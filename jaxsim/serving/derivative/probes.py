@@ -6,6 +6,7 @@ transfers. Exact runs measure the response to each of those, and autodiff gives 
 """
 
 from dataclasses import replace
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -64,7 +65,7 @@ class Probes:
         windows = _WINDOWS[:kinds]
         factors = 1 + windows * np.concatenate([-np.eye(kinds), np.eye(kinds), np.zeros((1, kinds))])
 
-        def probe(_: Run, factors: Array) -> tuple[Run, tuple[Summary, Times]]:
+        def probe(_: Run, factors: Array) -> tuple[Run, Any]:
             stretched = _stretched(experiment, factors)
             run = stretched.run()
             since_arrival_s = jax.tree.map(lambda time_s: time_s - stretched.workload.arrival_s, times_of(run))
@@ -72,7 +73,7 @@ class Probes:
 
         shapes = jax.eval_shape(lambda: _stretched(experiment, jnp.ones(kinds)).run())
         nothing = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
-        self.run, (summaries, times) = lax.scan(probe, nothing, factors)
+        self.run, (summaries, times) = lax.scan(probe, nothing, jnp.asarray(factors))
         self.summary = jax.tree.map(lambda values: values[-1], summaries)
         self.summary_slopes = jax.tree.map(
             lambda each: wide_slope(each[-1], each[:-1].reshape(2, kinds), windows), summaries
@@ -110,7 +111,7 @@ def _with_contexts(batch: Batch, factor: Array | float) -> Batch:
 
 
 def _felt_s(cluster: Cluster, run: Run) -> tuple[Float[Array, " 2"], Float[Array, " 2"], Float[Array, " pulls"]]:
-    """The time that requests spent in steps without and with prefill, the contexts' part of it, and that in transfers."""
+    """The requests' time in steps without and with prefill, the contexts' part of that, and the transfers' time."""
     steps_s, shorter_s = (
         jnp.asarray(sum(_steps_s(*each, factor) for each in zip(cluster.pools, run.steps, strict=True)))
         for factor in (1.0, 1 - WINDOW)

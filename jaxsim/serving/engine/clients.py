@@ -19,7 +19,7 @@ class Clients(Part):
     def __init__(self, machine: Machine, workload: Workload, count: Int[Array, ""], served: Bool[Array, " n"]) -> None:
         super().__init__(machine)
         self.arrival_s, self.count, self.served = jnp.asarray(workload.arrival_s), count, served
-        self.closed_loop = workload.max_concurrency > 0
+        self.closed_loop = jnp.asarray(workload.max_concurrency) > 0
         self.places = jnp.where(self.closed_loop, workload.max_concurrency, count + 1)
         self.next_arrival_s = self.arrival_s[0]
         self.sent_s = Memory(machine, self.arrival_s)

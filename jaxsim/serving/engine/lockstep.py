@@ -68,7 +68,7 @@ class Lockstep(Part):
             best = (jnp.where(is_ahead, *pair) for pair in zip((rank, first_s, growth_s), carry[1:4], strict=True))
             return rank + 1, *best, steps
 
-        start = jnp.int64(0), jnp.int64(0), jnp.float64(-jnp.inf), jnp.float64(0), steps
+        start: tuple[Array, ...] = jnp.int64(0), jnp.int64(0), jnp.float64(-jnp.inf), jnp.float64(0), steps
         _, leader, _, _, steps = self.machine.repeat(lambda carry: carry[0] < ranks, compare, start)
         # Those that would sleep if nothing were in flight only wait for it.
         self.dummies_only = self.sequences == 0

@@ -210,6 +210,7 @@ class Planner(Part):
             request, tokens, _ = self.replica.prefill_list[index]
             landed = jnp.int64(self._is_remote(request))
             context = landed * (tokens - 1)
+            assert batch.window_sum is not None
             return index + 1, batch._replace(
                 decodes=batch.decodes + landed,
                 context_sum=batch.context_sum + context,

@@ -1,0 +1,40 @@
+"""A cluster's derivative, against the slope of the exact simulation over a few percent."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cluster_gradients import LEAST, SHARE
+from gradient_accuracy import CHANGES, MEANS
+from toy_cost import ToyCost
+
+import jaxsim
+from jaxsim.serving import Scheduler, serve
+from jaxsim.serving.cluster import Cluster, KvTransfer, Pool
+
+WORKLOAD = jaxsim.generate(4096, 300, 60, 3.0, range_ratio=0.9)
+SCHEDULER = Scheduler(64, 2048, 4000, 4096, enable_prefix_caching=False)
+COST, COSTS = ToyCost(context=4e-6, front_end_s=0.02), ("step", "token", "context", "pair", "front_end_s")
+
+
+def means_and_requests(factors):
+    rate, transfer, *by_cost = factors
+    cost = dataclasses.replace(
+        COST, **{name: getattr(COST, name) * by for name, by in zip(COSTS, by_cost, strict=True)}
+    )
+    link = KvTransfer(*(jnp.full((1, 1), time_s) for time_s in (1e-3, 4e-4 * transfer, 1e-4)))
+    result = serve(Cluster((Pool(cost, SCHEDULER),) * 2, link), WORKLOAD.at_rate(rate))
+    return jnp.log(jnp.stack([*(result.summary[name] for name in MEANS), jnp.mean(result.e2el_s)]))
+
+
+def test_a_disaggregated_deployments_elasticities_match_wide_slopes():
+    inputs = 2 + len(COSTS)
+    elasticity = jax.jit(jax.jacrev(means_and_requests))(jnp.ones(inputs))
+    exact = jax.jit(means_and_requests)
+    for index, direction in enumerate(np.eye(inputs)):
+        slopes = np.polyfit(CHANGES, [exact(1 + change * direction) for change in CHANGES], 1)[0]
+        assert np.asarray(elasticity[:, index]) == pytest.approx(slopes, rel=SHARE, abs=LEAST)
+    assert elasticity[0, 1] > 0.2  # The transfer matters to TTFT.
+    assert elasticity[1, 4] > 0.2  # And the contexts to TPOT.
