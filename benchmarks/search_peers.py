@@ -25,7 +25,7 @@ def run_optuna(ledger: Ledger, goal: Goal, seed: int, name: str) -> None:
     """TPE takes categories and constraints as such. CMA-ES takes neither, so it has integers and a penalty."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     if name == "TPE":
-        sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True, constraints_func=_violation)
+        sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True)
     else:
         sampler = optuna.samplers.CmaEsSampler(seed=seed, with_margin=True)
     study = optuna.create_study(sampler=sampler)
@@ -41,10 +41,6 @@ def run_optuna(ledger: Ledger, goal: Goal, seed: int, name: str) -> None:
     while not ledger.is_full and repeats < 200:  # CMA-ES may converge on one design.
         trial, count = study.ask(), len(ledger)
         loss, violation = scored(ledger, goal, tuple(index(trial, axis) for axis in ledger.space.axes))
-        trial.set_user_attr("violation", violation)
+        trial.set_constraint("violation", float(violation))
         study.tell(trial, loss if name == "TPE" else loss + PENALTY * violation)
         repeats = 0 if len(ledger) > count else repeats + 1
-
-
-def _violation(trial: optuna.trial.FrozenTrial) -> list[float]:
-    return [trial.user_attrs["violation"]]

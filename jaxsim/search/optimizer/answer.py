@@ -65,11 +65,13 @@ def design_at(ledger: Ledger, index: int) -> Design:
 
 
 def runners_up(ledger: Ledger, goal: Goal, count: int) -> list[Design]:
-    """The next best that are really others: not the same but for a slightly different continuous variable."""
+    """The next best that are really others: not alike in every metric, or but for a small continuous change."""
     scores, axes = ledger.scores(goal), ledger.space.axes
     kept: list[int] = []
 
     def is_alike(one: int, other: int) -> bool:
+        if design_at(ledger, one)[1:] == design_at(ledger, other)[1:]:
+            return True
         pairs = zip(axes, ledger.points[one], ledger.points[other], strict=True)
         return all(
             a == b or (axis.is_fine and abs(axis.positions[a] - axis.positions[b]) < 0.2) for axis, a, b in pairs
