@@ -120,7 +120,8 @@ def test_summaries_alone_calibrate_and_the_terms_carry_to_another_gpu(slow_run, 
     errors = jaxsim.report.calibration_report(calibrated).summary
     assert errors["in_sample"]["after_percent"] < 3 and "each of 2" in calibrated.method
     assert errors["held_out"]["after_percent"] < errors["held_out"]["before_percent"] / 3
-    assert jaxsim.calibrate(runs[0], GPU).held_out.empty
+    alone = jaxsim.calibrate(runs[0], GPU)
+    assert alone.held_out.empty and "only one run" in alone.method and not alone.notes + calibrated.notes
 
     jaxsim.save_costs(calibrated.costs_for("h100"), tmp_path / "h100.json")
     carried, stock = jaxsim.deploy(MODEL, costs=tmp_path / "h100.json"), jaxsim.deploy(MODEL, "h100")

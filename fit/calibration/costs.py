@@ -19,7 +19,7 @@ from jaxsim.fit.calibration.on_trials import fit_trials
 from jaxsim.fit.calibration.serving import fields_of
 from jaxsim.fit.calibration.terms import is_time
 from jaxsim.fit.calibration.uncertainty import term_table
-from jaxsim.fit.points import DEPLOYMENT, METRICS
+from jaxsim.fit.points import DEPLOYMENT, METRICS, points_notes
 from jaxsim.fit.training_table import set_up_run
 from jaxsim.fit.validation.predict import Progress, cells_of_points, loaded_hardware, points_on, quietly
 from jaxsim.fit.validation.run import Measurement
@@ -98,7 +98,7 @@ def calibrate(
     record = f"Calibrated end to end on {ids[0]}{f' and {len(ids) - 1} more' * (len(ids) > 1)}."
     provenance = dataclasses.replace(costs.provenance, notes=[*costs.provenance.notes, record])
     calibrated = dataclasses.replace(costs, provenance=provenance, **after)
-    return Calibrated(calibrated, table, fit.fitted, fit.held_out, fit.method, notes + _surprises(fit))
+    return Calibrated(calibrated, table, fit.fitted, fit.held_out, fit.method, notes + _surprises(fit) + _setback(fit))
 
 
 def _chosen(terms: str | Sequence[str] | None, known: dict[str, float]) -> list[str]:
@@ -136,6 +136,7 @@ def _on_serving(
             raise InputError(f"{trial.id}: {reason}")
     units, reasons = [trial.cell for trial in trials], []
     for table in read.points:
+        notes += points_notes(table)
         points = points_on(table, None, costs, settings)
         for row, cell, point in zip(table.to_dict("records"), cells_of_points(table), points, strict=True):
             statistics = {name: row[name] for name in METRICS if row.get(name, math.nan) > 0}
@@ -186,3 +187,10 @@ def _surprises(fit: Fit) -> list[str]:
         f"{', '.join(far)} moved far more than is usual. Check the model, the GPU and the engine's settings: "
         "terms that make up for a wrong one will not carry over to other loads."
     ] * bool(far)
+
+
+def _setback(fit: Fit) -> list[str]:
+    before, after = ((fit.held_out[side] / fit.held_out.measured - 1).abs().sum() for side in ("before", "after"))
+    return [
+        "What was held out is predicted no better than before. Keep the costs that you had, or measure more settings."
+    ] * bool(after >= before > 0)

@@ -13,6 +13,7 @@ from jaxsim.report.document import Block, Headline, Plot, Report, Table
 from jaxsim.report.validation import label, records
 
 _SIDES = ("before", "after")
+_MOST_NAMED = 2
 
 
 def calibration_report(calibrated: Calibrated) -> Report:
@@ -59,6 +60,7 @@ def _terms_table(terms: pd.DataFrame) -> Table:
     for name, *values, status, others in terms[terms.status != "unused"].itertuples():
         unit, factor = ("", 1.0) if not is_time(name) else ("us", 1e6) if max(values) < 1e-4 else ("ms", 1e3)
         before, value, low, high = (f"{factor * each:z.3f}" for each in values)
-        found = f"cannot be told from {', '.join(others)}" if others else status.replace("weak", "not pinned down")
+        named = ", ".join(others[:_MOST_NAMED]) + f" and {len(others) - _MOST_NAMED} more" * (len(others) > _MOST_NAMED)
+        found = f"cannot be told from {named}" if others else status.replace("weak", "not pinned down")
         rows.append([name + f" ({unit})" * bool(unit), found, before, value, f"{low} to {high}"])
-    return Table(["term", "in this data", "before", "after", "95% interval"], rows, text_columns=2)
+    return Table(["term", "in this data", "before", "after", "95% interval"], rows, "On top of the built-in terms", 2)
