@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,10 +26,8 @@ _WHOLE = (*_SHAPE, *_DEGREES, "seq_len", "hb_domain_gpus", "sequence_parallel")
 _NUMBERS = ("nic_gbps_per_gpu", "iteration_s")
 _CHOICES = ("precision", "recompute", "dp_sharding", "preset", "attention", "overlap", "iteration_basis")
 _TEXTS = ("run_id", "model", "gpu_type", "notes", *_CHOICES)
-_PRECISIONS = {"": None, "fp8": "fp8", "8bit": "fp8"} | dict.fromkeys(("16bit", "bf16", "fp16"), "bf16")
-_ZERO_STAGES = {"": None, "none": 0, "optimizer": 1, "distributedoptimizer": 1, "fsdp": 3, "full": 3} | {
-    f"{prefix}{stage}": stage for prefix in ("", "zero") for stage in range(4)
-}
+_PRECISIONS = dict.fromkeys(("16bit", "bf16", "fp16"), "bf16") | dict.fromkeys(("8bit", "fp8"), "fp8")
+_ZERO_STAGES = {"none": 0, "optimizer": 1, "fsdp": 3} | {f"zero{stage}": stage for stage in range(4)}
 _NUDGE = 1e-4
 
 
@@ -85,9 +84,9 @@ def set_up_run(row: Any, gpu: Gpu | None = None, costs: Costs | None = None, pre
     model, given = _model(row.model, whole), costs.gpu if costs else gpu
     if given is not None:
         check_same_gpu(row.gpu_type, given)
-    sharding = "".join(filter(str.isalnum, row.dp_sharding))
-    check_choice("precision", row.precision, tuple(_PRECISIONS))
-    check_choice("dp_sharding", sharding, tuple(_ZERO_STAGES))
+    sharding = _sharding(row.dp_sharding)
+    if row.precision:
+        check_choice("precision", row.precision, tuple(_PRECISIONS))
     job = training_job(
         model,
         None if costs else gpu or named_gpu(row.gpu_type),
@@ -96,7 +95,7 @@ def set_up_run(row: Any, gpu: Gpu | None = None, costs: Costs | None = None, pre
         costs=costs,
         preset=preset or row.preset or _usual_preset(row, model),
         seq_length=whole.get("seq_len"),
-        precision=_PRECISIONS[row.precision],
+        precision=_PRECISIONS.get(row.precision),
         attention=row.attention or None,
         overlap={"": None, "none": ()}.get(row.overlap, row.overlap.replace(",", " ").split()),
         hb_domain_size=whole.get("hb_domain_gpus"),
@@ -104,13 +103,23 @@ def set_up_run(row: Any, gpu: Gpu | None = None, costs: Costs | None = None, pre
         gpu_memory_utilization=1.0,  # The run did fit.
     )
     fixed: dict[str, Any] = {field: whole.get(name) for name, field in _DEGREES.items()}
-    fixed |= {"sequence_parallel": whole.get("sequence_parallel"), "zero_stage": _ZERO_STAGES[sharding]}
+    fixed |= {"sequence_parallel": whole.get("sequence_parallel"), "zero_stage": sharding}
     if None in fixed.values() or not row.recompute:
         layout = search(job, 1, **fixed, recompute=row.recompute or None).best
     else:
         check_choice("recompute", row.recompute, RECOMPUTE)
         layout = Layout(**fixed, recompute=RECOMPUTE.index(row.recompute))
     return Run(row.run_id, job, layout, row.iteration_s, row.iteration_basis in ("", "reported"))
+
+
+def _sharding(text: str) -> int | None:
+    """The ZeRO stage, from a name such as fsdp, ZeRO-2, FSDP (ZeRO 2) or distributed optimizer."""
+    if stage := re.search(r"(?:zero[\W_]*|^)([0-3])\b", text):
+        return int(stage[1])
+    name = next((name for name in _ZERO_STAGES if name in text), text)
+    if name:
+        check_choice("dp_sharding", name, tuple(_ZERO_STAGES))
+    return _ZERO_STAGES.get(name)
 
 
 def _model(name: str, whole: dict[str, int]) -> ModelShape:

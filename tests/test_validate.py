@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 import jaxsim
 from jaxsim.cli import app
 from jaxsim.costs import Calibration, builtin_costs
+from jaxsim.fit.training_table import read_runs
 from jaxsim.fit.validation import STATISTICS
 from jaxsim.specs import load_gpu, load_model
 
@@ -174,6 +175,12 @@ def test_a_training_table_searches_what_it_leaves_empty_and_gives_reasons(tmp_pa
     best = jaxsim.train("GPT-1.7B", "a100", 8, 64, top=1, preset="megatron-2022", **fixed)
     assert searched.predicted == pytest.approx(best.time_s) and searched.predicted < given.predicted == spoilt.predicted
     assert math.isnan(odd.predicted) and "tp = 5" in odd.reason
+
+
+def test_sharding_is_read_as_people_name_it(tmp_path):
+    stages = {"none": 0, "distributed_optimizer": 1, "FSDP (ZeRO 2)": 2, "zero-1": 1, "fsdp": 3, "2": 2}
+    pd.DataFrame([TRAINING | {"dp_sharding": name} for name in stages]).to_csv(tmp_path / "runs.csv", index=False)
+    assert [run.layout.zero_stage for run in read_runs(tmp_path / "runs.csv")] == list(stages.values())
 
 
 def test_a_table_of_benchmarks_is_predicted_for_the_gpu_of_the_costs(tmp_path):
