@@ -41,6 +41,7 @@ def run_optuna(ledger: Ledger, goal: Goal, seed: int, name: str) -> None:
     while not ledger.is_full and repeats < 200:  # CMA-ES may converge on one design.
         trial, count = study.ask(), len(ledger)
         loss, violation = scored(ledger, goal, tuple(index(trial, axis) for axis in ledger.space.axes))
-        trial.set_constraint("violation", float(violation))
+        if name == "TPE":
+            trial.set_constraint("violation", float(violation))
         study.tell(trial, loss if name == "TPE" else loss + PENALTY * violation)
         repeats = 0 if len(ledger) > count else repeats + 1

@@ -176,18 +176,4 @@ LARGE = {
         constraints=at_most(p99_ttft_ms=800, mean_tpot_ms=20),
         **_ANY_LIMITS | CHAT,
     ),
-    "Fleet goodput per dollar": Study(
-        model="Qwen3-32B",
-        gpu=["h100", "h200", "b200"],
-        replicas={"min": 2, "max": 8},
-        tensor_parallel_size=[1, 2, 4],
-        kv_cache_dtype=["auto", "fp8"],
-        hb_bandwidth=ANY_LINKS["hb_bandwidth"],
-        request_rate=1,
-        rate_scale={"min": 2, "max": 60},
-        goodput="ttft:600 tpot:20",
-        maximize="goodput_per_usd",
-        constraints={"slo_attainment": {"min": 0.95}} | at_most(power_w=8000),
-        **_ANY_LIMITS | CHAT,
-    ),
 }
