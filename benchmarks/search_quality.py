@@ -146,7 +146,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["optimum", "peers"])
     parser.add_argument("--seeds", type=int, help="By default 5 against the optimum, and 3 against the peers.")
-    parser.add_argument("--most", type=int, default=400, help="Designs in one run.")
+    parser.add_argument("--most", type=int, default=300, help="Designs in one run.")
     parser.add_argument("--methods", nargs="*", default=["TPE", "CMA-ES"], help="Or 'no gradients'.")
     parser.add_argument("--study", default="", help="Only those with this in their name.")
     options = parser.parse_args()

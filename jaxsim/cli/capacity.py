@@ -40,7 +40,7 @@ def capacity(
     if fewest_gpus and "replicas" in deployed:
         raise InputError("--fewest-gpus chooses the replicas. Leave --replicas out.")
     deployment, slo = jaxsim.serving.deployment_of(**deployed), slo_of(goodput)
-    limits = limits_of(limit or []) | ({} if attainment is None else {"attainment": attainment})
+    limits: dict[str, Any] = limits_of(limit or []) | ({} if attainment is None else {"attainment": attainment})
     check_outputs([report], inputs=input_files(deployed, load))
     workload = workload_of(**(load if fewest_gpus or "trace" in load else {"request_rate": 1.0} | load))
 
@@ -51,6 +51,6 @@ def capacity(
         deliver(jaxsim.report.sizing_report(sized, float(sent_rate(workload)), result), as_json, report)
         return
     found = jaxsim.capacity(deployment, workload, slo, **limits)
-    result = jaxsim.simulate(deployment, workload.at_rate(found.rate_scale), slo) if found.request_rate else None
-    deliver(jaxsim.report.capacity_report(deployment, found, result), as_json, report)
+    run = jaxsim.simulate(deployment, workload.at_rate(found.rate_scale), slo) if found.request_rate else None
+    deliver(jaxsim.report.capacity_report(deployment, found, run), as_json, report)
     raise typer.Exit(0 if found.request_rate else 1)

@@ -40,7 +40,7 @@ def optimize(
     check_outputs([output, report], inputs=[study, *described.files().values()])
     if output is not None:
         is_csv(output)  # Refuses any other name before the search.
-    limits = {"patience": patience, "max_designs": max_designs}
+    limits: dict[str, Any] = {"patience": patience, "max_designs": max_designs}
     answer = jaxsim.optimize(
         described, top=top, seed=seed, exhaustive=exhaustive, gradients=gradients, progress=status.update, **limits
     )

@@ -33,7 +33,7 @@ class Promises(eqx.Module):
 
     def excess(self, summary: Summary) -> Float[Array, " names"]:
         """The log of each one's ratio to its limit, which is positive if it is broken."""
-        ratios = [summary[name] / self.limits_ms[name] for name in sorted(self.limits_ms)]
+        ratios: list[Any] = [summary[name] / self.limits_ms[name] for name in sorted(self.limits_ms)]
         if self.slo is not None:  # The share is a quotient, so it may fall short of a whole count by rounding.
             ratios.append(self.attainment / (summary["slo_attainment"] + 1e-12))
         return jnp.log(jnp.maximum(jnp.array(ratios, float), 1e-300))

@@ -46,7 +46,7 @@ def fewest_gpus(
             f"No number of replicas will do: {' or '.join(sorted(broken))} is out of bounds even when nearly idle. "
             "Loosen the limit, or choose a faster GPU or a larger --tensor-parallel-size."
         )
-    return min(sized, key=lambda each: (each.gpus, float(each.upkeep().usd_per_hour)))
+    return min(sized, key=lambda each: (each.gpus, np.asarray(each.upkeep().usd_per_hour).item()))
 
 
 def _sized(deployment: Deployment, workload: Workload, promises: Promises, guess: int) -> Deployment:
@@ -70,5 +70,5 @@ def _sized(deployment: Deployment, workload: Workload, promises: Promises, guess
 
 
 def _with_replicas(deployment: Deployment, replicas: int) -> Deployment:
-    gpus = np.maximum(deployment.fabric.gpus, replicas * deployment.parallelism.gpus)
+    gpus: Any = np.maximum(deployment.fabric.gpus, replicas * deployment.parallelism.gpus)
     return dataclasses.replace(deployment, replicas=replicas, fabric=dataclasses.replace(deployment.fabric, gpus=gpus))

@@ -1,8 +1,8 @@
 """The best design of a study."""
 
 import math
-import os
 from collections.abc import Callable
+from pathlib import Path
 
 from jaxsim.errors import InputError
 from jaxsim.search.at_capacity import is_at_capacity, rate_limits
@@ -28,7 +28,7 @@ _WHOLE_BATCH = 64
 
 
 def optimize(
-    study: Study | Evaluator | str | os.PathLike[str],
+    study: Study | Evaluator | str | Path,
     *,
     top: int = 5,
     seed: int = 0,
