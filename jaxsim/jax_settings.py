@@ -1,5 +1,6 @@
 """Configuring JAX without waiting for its import, which takes most of a second."""
 
+import os
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -19,6 +20,14 @@ def configure_jax(change: Callable[[Any], None]) -> None:
         change(sys.modules["jax"].config)
     else:
         sys.meta_path.insert(0, _AfterJax(change))
+
+
+def use_quicker_compiler() -> None:
+    """For a process that owns its environment, before it computes. The older emitters compile a quarter faster."""
+    import jaxlib
+
+    if jaxlib.__version__.startswith("0.10."):  # Later ones have dropped the flag, and would abort on it.
+        os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
 
 
 class _AfterJax:

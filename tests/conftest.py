@@ -1,8 +1,29 @@
 from pathlib import Path
 
+import jax
 import pytest
 
+from jaxsim.jax_settings import use_quicker_compiler
+
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+use_quicker_compiler()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compilations(tmp_path_factory, worker_id):
+    """Most of the suite's time is compiling, so its workers share a cache, which starts empty."""
+    folder = tmp_path_factory.getbasetemp()
+    jax.config.update(
+        "jax_compilation_cache_dir", str((folder if worker_id == "master" else folder.parent) / "compiled")
+    )
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def optimisation(request):
+    """Machine code is optimised only for the modules that are marked as computing for longer than they compile."""
+    jax.config.update("jax_disable_most_optimizations", request.node.get_closest_marker("optimised") is None)
 
 
 @pytest.fixture(scope="session")

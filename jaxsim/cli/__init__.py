@@ -76,4 +76,5 @@ def _for_a_short_process(config: Any) -> None:
         jax_settings.program_folder = Path(folder) / "programs"
     config.update("jax_persistent_cache_min_compile_time_secs", 0)
     config.update("jax_traceback_in_locations_limit", 0)
+    jax_settings.use_quicker_compiler()
     gc.freeze()
