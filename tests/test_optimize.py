@@ -84,7 +84,7 @@ def test_an_infeasible_study_tells_how_near_it_came():
 
 
 def test_the_front_follows_the_formula_from_end_to_end():
-    answer = searched(Formula(minimize=["time", "cost"], constraints={"cost": {"min": 10, "max": 300}}))
+    answer = searched(Formula(minimize=["time", "cost"], constraints={"cost": {"min": 10, "max": 300}}), patience=24)
     times, costs = np.array([each.objectives for each in answer.front]).T
     assert (np.diff(times) > 0).all() and (np.diff(costs) < 0).all()
     assert (costs[0], costs[-1]) == pytest.approx((300, 10), rel=0.02)
