@@ -93,12 +93,13 @@ class Space:
         return np.where(is_moved, moved, points)
 
     def neighbours(self, point: Point) -> list[Point]:
-        """With one variable changed: to the next level either way, or to any other category."""
+        """With one variable changed: to the next level either way, to a fine range's ends, or to any other category."""
         found = []
         for column, (axis, now) in enumerate(zip(self.axes, point, strict=True)):
             others = {now - 1, now + 1} if axis.is_ordered else set(range(len(axis)))
             if axis.is_fine:
                 others = set(axis.nearest(axis.positions[now] + _FINE_STEPS).tolist()) - {now} or others
+                others |= {0, len(axis) - 1}  # A regime may end there, as CUDA graphs do at 512 tokens.
             found += [(*point[:column], to, *point[column + 1 :]) for to in sorted(others) if 0 <= to < len(axis)]
         return [each for each in found if each != point]
 
