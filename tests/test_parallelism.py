@@ -165,7 +165,9 @@ def test_a_slower_link_slows_nvlink_in_proportion_and_caps_pcie():
 
     assert gather_s("h100", 4) == pytest.approx(4 * gather_s("h100"))
     assert gather_s("rtxpro6000", 4) == pytest.approx(2**23 / 16e9)
-    assert gather_s("rtxpro6000", 1.5) == gather_s("rtxpro6000") == pytest.approx(2 * gather_s("rtxpro6000", 0.5))
+    assert gather_s("rtxpro6000", 1.5) == gather_s("rtxpro6000", 1.1)
+    for slower in 0.5, 1.04:  # No corner at the default.
+        assert gather_s("rtxpro6000", slower) == pytest.approx(slower * gather_s("rtxpro6000"))
 
 
 def test_serving_and_the_network_take_one_pack_for_a_gpu_without_any():

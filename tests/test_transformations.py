@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxsim
+from jaxsim.costs.calibration import REGIME_FIELDS
 
 WORKLOAD = jaxsim.generate(400, 600, 120, 12.0, range_ratio=0.9, prefix_len=200, num_prefixes=5)
 
@@ -79,7 +80,7 @@ def test_other_settings_and_lengths_do_not_recompile_the_engine(deployment, capl
     with jax.log_compiles():
         jaxsim.simulate(other, WORKLOAD.head(333).at_rate(2).closed_loop(5))
     compiled = re.findall(r"Compiling jit\((\w+)\)", caplog.text)
-    assert "_result" in compiled  # Which only cuts the padding off.
+    assert "result_of" in compiled  # Which only cuts the padding off.
     assert not [name for name in compiled if "outcome" in name]
 
 
@@ -107,7 +108,10 @@ def test_the_gradient_reaches_every_kernel_and_obeys_eulers_identity(deployment)
     value, (by, by_arrival) = eqx.filter_value_and_grad(mean_e2el_ms)((deployment, jnp.asarray(WORKLOAD.arrival_s)))
     assert all(np.isfinite(leaf).all() and np.any(leaf != 0) for leaf in jax.tree.leaves(by.kernels))
     assert by.fabric.hb.bandwidth_bytes_per_s < 0 < by.fabric.hb.latency_s
-    by_calibration = sum(jax.tree.leaves(jax.tree.map(jnp.multiply, by.calibration, deployment.calibration)))
+    terms = vars(jax.tree.map(jnp.multiply, by.calibration, deployment.calibration))
+    by_calibration = sum(
+        term for name, term in terms.items() if name not in REGIME_FIELDS
+    )  # Those are parts of others.
     assert by_calibration + by_arrival @ WORKLOAD.arrival_s == pytest.approx(float(value), rel=1e-3)
 
 

@@ -192,8 +192,8 @@ def _nic_s(fabric: Fabric, kind: str, sent_bytes: Values, leaving: Values) -> Va
 def _hb_tensor_s(fabric: Fabric, kind: str, tensor_bytes: Values, gpus: Values) -> Values:
     """The time for one HB link to carry a whole tensor, at the efficiency of its size."""
     link_bytes, bytes_per_s = fabric.hb_costs[kind].link_bytes(tensor_bytes, gpus), fabric.hb.bandwidth_bytes_per_s
-    measured_s = link_bytes * (1 / jnp.maximum(bytes_per_s, fabric.rated_pcie_bytes_per_s))
-    capped_s = tensor_bytes * ((bytes_per_s < fabric.rated_pcie_bytes_per_s) / bytes_per_s)
+    measured_s = link_bytes * (1 / jnp.maximum(bytes_per_s, fabric.least_rating_bytes_per_s))
+    capped_s = tensor_bytes * ((bytes_per_s < fabric.least_rating_bytes_per_s) / bytes_per_s)
     return jnp.maximum(measured_s, capped_s)
 
 

@@ -22,6 +22,7 @@ from jaxsim.topology.link import Link, as_float
 FABRICS = ("rail-only", "rail-optimized", "clos")
 COLLECTIVE_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 MAX_GPUS = 2**24
+_NEAR_RATING = 0.95  # Times follow a bandwidth this near the rating, so that their slope has no corner at the default.
 
 # Fitted to NCCL on 10 nodes with one H100 each, by benchmarks/collective_accuracy.py. Efficiencies are shares of the
 # best rate that any collective sustained, which is also what `jaxsim fit` stores as a NIC's bandwidth.
@@ -53,9 +54,9 @@ class Fabric(eqx.Module):
     pipelining: Values = eqx.field(converter=as_float)  # 1: both links work at once, as in NCCL. 0: in turn.
     hb_costs: dict[str, HbCost]  # By collective.
     nic_efficiency: dict[str, Values]  # By collective, and for "send_recv".
-    # The GPU's rated link if it is PCIe, and otherwise 0. What collectives reach there depends more on the host than
-    # on the rating. So a lower `hb` bandwidth is the rate that the host sustains: it caps theirs, without a discount.
-    rated_pcie_bytes_per_s: Values = eqx.field(converter=as_float, default=0.0)
+    # Just under the GPU's rated link if it is PCIe, and otherwise 0. What collectives reach there depends more on the
+    # host than on the rating. So a lower `hb` bandwidth is the rate that the host sustains, and only caps theirs.
+    least_rating_bytes_per_s: Values = eqx.field(converter=as_float, default=0.0)
 
     def is_kind(self, name: str) -> Values:
         return self.kind == FABRICS.index(name)
@@ -130,7 +131,7 @@ def make_fabric(
         as_float(pipelined),
         dict(tabulated(Constant(pack))),
         {each: as_float(efficiency) for each, efficiency in NIC_EFFICIENCY.items()},
-        as_float(gpu.link_bandwidth_bytes_per_s * gpu.is_on_pcie),
+        as_float(_NEAR_RATING * gpu.link_bandwidth_bytes_per_s * gpu.is_on_pcie),
     )
 
 

@@ -36,4 +36,5 @@ def fit_training(runs: Sequence[Run], fields: Sequence[str]) -> Fit:
         held_out += compared(~kept, fit_terms(terms, TrainingModel(free[kept], fixed[kept])).changes)
     estimate = fit_terms(terms, TrainingModel(free, fixed))
     fitted = pd.DataFrame(compared([True] * len(runs), estimate.changes), columns=COMPARED)
-    return Fit(terms, estimate, fitted, pd.DataFrame(held_out, columns=COMPARED), fold_method(labels, unit))
+    method = f"{fold_method(labels, unit)}; 'before' has the shipped ratios, fitted to Korthikanti et al.'s 8 runs"
+    return Fit(terms, estimate, fitted, pd.DataFrame(held_out, columns=COMPARED), method)

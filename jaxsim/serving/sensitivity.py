@@ -89,7 +89,7 @@ def result_and_elasticities(
         }
         for statistic, value in values.items()
     }
-    return with_upkeep(deployment, result_of(run, workload)), elasticity
+    return with_upkeep(given[1], result_of(run, workload)), elasticity
 
 
 def _is_float(tree: Any) -> Any:

@@ -5,14 +5,18 @@ import dataclasses
 import jax
 import numpy as np
 
+from jaxsim.costs.numbers import is_traced
 from jaxsim.errors import InputError
+from jaxsim.serving.cluster import Cluster
 from jaxsim.serving.deployment import Deployment
 from jaxsim.serving.disaggregation import Disaggregated
 from jaxsim.serving.result import Result
 from jaxsim.serving.serve import serve
 from jaxsim.serving.statistics import Slo
-from jaxsim.serving.upkeep import upkeep_summary
+from jaxsim.serving.upkeep import Upkeep, upkeep_summary
 from jaxsim.workload import Workload
+
+_last_tables: tuple[Deployment | Disaggregated, tuple[Cluster, Upkeep]] | None = None
 
 
 def simulate(
@@ -24,7 +28,20 @@ def simulate(
     the default raises an error which says so.
     """
     check_precision(workload)
-    return with_upkeep(deployment, serve(deployment.cluster(), workload, slo, log_rows=log_rows))
+    cluster, upkeep = _tables_of(deployment)
+    return with_upkeep(upkeep, serve(cluster, workload, slo, log_rows=log_rows))
+
+
+def _tables_of(deployment: Deployment | Disaggregated) -> tuple[Cluster, Upkeep]:
+    """The last deployment's are kept, since one often serves many loads and they take as long as 2,000 requests."""
+    global _last_tables
+    last = _last_tables
+    if last is not None and last[0] is deployment:
+        return last[1]
+    tables = deployment.cluster(), deployment.upkeep()
+    if not is_traced(deployment, tables):
+        _last_tables = deployment, tables
+    return tables
 
 
 def check_precision(workload: Workload) -> None:
@@ -35,7 +52,7 @@ def check_precision(workload: Workload) -> None:
         )
 
 
-def with_upkeep(deployment: Deployment | Disaggregated, result: Result) -> Result:
+def with_upkeep(upkeep: Upkeep, result: Result) -> Result:
     """With the GPUs, dollars and joules in its summary."""
-    added = upkeep_summary(deployment.upkeep(), result.summary["output_throughput"])
+    added = upkeep_summary(upkeep, result.summary["output_throughput"])
     return dataclasses.replace(result, summary=result.summary | added)

@@ -54,8 +54,11 @@ def _exchange_notes(shard: Shard, pack: GpuPack) -> list[str]:
     for exchange in exchanges(shard.model, parallelism):
         if exchange.kind in COLLECTIVES:
             notes += pack.collective_notes(exchange.kind, in_domain[exchange.over])
-    bytes_per_s, rated_bytes_per_s = shard.fabric.hb.bandwidth_bytes_per_s, shard.fabric.rated_pcie_bytes_per_s
-    if parallelism.gpus > 1 and bytes_per_s < rated_bytes_per_s:
+    bytes_per_s, rated_bytes_per_s = (
+        shard.fabric.hb.bandwidth_bytes_per_s,
+        shard.hardware.gpu.link_bandwidth_bytes_per_s,
+    )
+    if parallelism.gpus > 1 and bytes_per_s < shard.fabric.least_rating_bytes_per_s:
         notes.append(
             f"On PCIe, {bytes_per_s / 1e9:g} GB/s is taken as the rate that this host sustains: it caps what was "
             f"measured on a link rated {rated_bytes_per_s / 1e9:g} GB/s. Give a slower rating in a spec sheet."

@@ -61,6 +61,8 @@ class Engine:
         self.planner = Planner(self.replica, self.clock, self.records, outside.pull)
         self.decodes, self.kv = self.replica.decodes, self.replica.kv
         self.replica.hold_with(self.planner)
+        if not outside.holds_kv:  # A prefill pool never decodes.
+            self.replica.lane_bank.hold(self.decodes)
         self.bank.hold(self.clock, self.lockstep)
 
     def select_rank(self, rank: Array) -> None:
@@ -138,7 +140,7 @@ class Engine:
         replica.arrivals.collect(now_s, replica.requests.append)
         if self.outside.holds_kv and replica.transfers is not None:
             replica.transfers.collect(now_s, replica.release)
-        batch = planner.plan()
+        batch = planner.plan(may_preempt=not self.outside.holds_kv)
         replica.note_peak()
         self.records.planned(batch)
         self.outside.report(now_s)
@@ -153,56 +155,60 @@ class Engine:
         return batch, Outlook(steps, self.next_mail_s, is_busy, batch.decodes > 0, replica.assigned)
 
     def _complete_rank(self) -> None:
-        clock, decodes = self.clock, self.decodes
-        self.kv.free -= decodes.blocks_needed(decodes.step + 1, jnp.maximum(clock.steps - 1, 0))
-        decodes.step += clock.steps
-        self.records.gaps.add(decodes.count, clock.first_s, clock.growth_s, clock.steps)
-        self._start_decodes()
+        clock, decodes, has_decodes = self.clock, self.decodes, not self.outside.holds_kv
+        if has_decodes:
+            self.kv.free -= decodes.blocks_needed(decodes.step + 1, jnp.maximum(clock.steps - 1, 0))
+            decodes.step += clock.steps
+            self.records.gaps.add(decodes.count, clock.first_s, clock.growth_s, clock.steps)
+        self._end_prefills(self._start_decoding if has_decodes else self._finish)
         if clock.in_flight > 1:
             self._handle_results()
         self.replica.note_peak()
-        self._finish_decodes()
+        if has_decodes:
+            self.machine.loop(lambda: decodes.next_end == decodes.step)(self._stop_decoding)
         if clock.in_flight == 1:
             self._handle_results()
         self.outside.report(clock.planned_s)
 
-    def _start_decodes(self) -> None:
-        """Requests whose prefill ended in this step have a token, and decode from the next."""
-        replica, records, token_s = self.replica, self.records, self.clock.end_s
-        replica.prefills = 0
+    def _end_prefills(self, go_on: Callable[[Array], None]) -> None:
+        """Hand on the requests whose prefill ended in this step, and keep the others listed."""
+        replica, chunks = self.replica, self.planner.chunks
+        replica.prefills -= chunks
+        self.planner.chunks = 0
 
-        def first_token(request: Array) -> None:
-            replica.first_token_s[request] = token_s
-            replica.sample_load(2 * request)
-            records.log.event(Event.FIRST_TOKEN, request)
-
-        @self.machine.count(self.planner.chunks)
+        @self.machine.count(chunks)
         def _(index: Array) -> None:
             entry = replica.prefill_list[index]
             request, tokens, computed = entry
             replica.prefill_list[replica.prefills] = entry
             replica.prefills += computed < tokens
+            self.machine.when(computed == tokens)(lambda: go_on(request))
 
-            @self.machine.when(computed == tokens)
-            def _() -> None:
-                self.decodes.add(request, tokens, replica.final_context(request))
-                if replica.lanes > 1:
-                    replica.lane[request] = self.planner.lane
-                resumed = tokens > replica.prompt_tokens(request)
-                self.machine.when(resumed)(lambda: records.gaps.add(1, token_s - replica.last_token_s[request]))
-                self.machine.when(~resumed)(lambda: first_token(request))
+    def _start_decoding(self, request: Array) -> None:
+        replica, records, token_s, tokens = self.replica, self.records, self.clock.end_s, self.replica.tokens[request]
+        self.decodes.add(request, tokens, replica.final_context(request))
+        if replica.lanes > 1:
+            replica.lane[request] = self.planner.lane
+        resumed = tokens > replica.prompt_tokens(request)
+        self.machine.when(resumed)(lambda: records.gaps.add(1, token_s - replica.last_token_s[request]))
 
-    def _finish_decodes(self) -> None:
-        replica, clock = self.replica, self.clock
-
-        @self.machine.loop(lambda: self.decodes.next_end == self.decodes.step)
+        @self.machine.when(~resumed)
         def _() -> None:
-            request = self.decodes.next_to_end
-            self.decodes.remove(request)
-            replica.last_token_s[request], replica.lane[request] = clock.end_s, FINISHING
-            replica.sample_load(2 * request + 1)
-            replica.results.post(request, clock.turn + clock.in_flight - 1.0)
-            self.records.log.event(Event.FINISHED, request)
+            replica.first_token_s[request] = token_s
+            replica.sample_load(2 * request)
+            records.log.event(Event.FIRST_TOKEN, request)
+
+    def _stop_decoding(self) -> None:
+        request = self.decodes.next_to_end
+        self.decodes.remove(request)
+        self.replica.sample_load(2 * request + 1)
+        self.records.log.event(Event.FINISHED, request)
+        self._finish(request)
+
+    def _finish(self, request: Array) -> None:
+        replica, clock = self.replica, self.clock
+        replica.last_token_s[request], replica.lane[request] = clock.end_s, FINISHING
+        replica.results.post(request, clock.turn + clock.in_flight - 1.0)
 
     def _handle_results(self) -> None:
         replica = self.replica
@@ -217,4 +223,4 @@ class Engine:
             replica.assigned -= 1
             self.outside.answer(request, self.clock.planned_s)
 
-        replica.results.collect(self.clock.turn, handle)
+        replica.results.collect(jnp.where(self.clock.steps > 0, self.clock.turn, -1), handle)

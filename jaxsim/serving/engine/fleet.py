@@ -73,7 +73,7 @@ class Fleet(Part):
         """The soonest engine completes its run, and plans unless a client first sends in answer to that."""
         now_s = self.next_s
         self._select(self.soonest * self.pool.ranks)
-        self.machine.when(self.clock.steps > 0)(self.engine.complete)
+        self.engine.complete()
         self.machine.when((self.clock.planned_s <= now_s) & (clients.next_s > now_s))(self.engine.plan)
         self._reschedule()
 

@@ -30,12 +30,13 @@ class Planner(Part):
         self.requests, self.decodes, self.kv = replica.requests, replica.decodes, replica.kv
         self.pull, self.landings = pull, replica.transfers if pull else None
 
-    def plan(self) -> Batch:
+    def plan(self, may_preempt: bool) -> Batch:
         """Preempt, admit and allocate for the next step."""
         replica = self.replica
         self.chunks, self.prefill_tokens, self.chunk_s, self.preempted, self.head_blocked = 0, 0, 0.0, False, False
         most_blocks = self.decodes.count + replica.prefills * self.scheduler.blocks_for(self._budget)
-        self.machine.when(self.kv.free < most_blocks)(self._make_room)
+        if may_preempt:  # A prefill alone cannot run short, since admission found room for all of it.
+            self.machine.when(self.kv.free < most_blocks)(self._make_room)
         self.kv.free -= self.decodes.blocks_needed(self.decodes.step, 1)
 
         def can_admit() -> Array:

@@ -55,7 +55,6 @@ class Replica(Part):
     def hold_with(self, *parts: Part) -> None:
         mailboxes = self.arrivals, self.results, self.transfers
         self.bank.hold(self, self.requests, self.kv, self.kv.queue, *mailboxes, *parts)
-        self.lane_bank.hold(self.decodes)
 
     def select_lane(self, lane: Array) -> None:
         self.lane_bank.select(self.bank.index * self.lanes + lane)

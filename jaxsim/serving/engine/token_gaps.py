@@ -50,7 +50,7 @@ class GapCounter(Part):
 
     def add(self, requests: Array | int, first_s: Array, growth_s: Array | float = 0.0, steps: Array | int = 1) -> None:
         """Each of `requests` sees `steps` gaps, which start at `first_s` and grow evenly."""
-        count, last_s = requests * steps * 1.0, first_s + growth_s * (steps - 1)
+        count, last_s = requests * steps * 1.0, first_s + growth_s * jnp.maximum(steps - 1, 0)
         mean_s = (first_s + last_s) / 2
         self.count += count
         self.sum_s += count * mean_s
