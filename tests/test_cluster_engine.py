@@ -1,8 +1,10 @@
 """Routers, lockstep ranks, pipelines and disaggregation in the compiled loop, against the plain cluster."""
 
 import dataclasses
+import importlib
 import random
 
+import jax
 import numpy as np
 import pytest
 from plain_cluster import PoolSettings, run_cluster
@@ -132,3 +134,15 @@ def test_transfers_share_a_link_and_a_full_decode_pool_holds_up_the_prefills():
     held = run_cluster(requests, [small, small], lambda *_: (0.0, 0.0, 0.0))
     assert min(np.diff(held.first_token_s)) > 49 * COST.step
     assert held.peaks == [[100], [113]]
+
+
+def test_clusters_side_by_side_as_on_an_accelerator_match_the_plain_cluster(monkeypatch):
+    monkeypatch.setattr(importlib.import_module("jaxsim.kernel.launch"), "batches_in_lockstep", lambda: True)
+    requests, (config,), _ = random_cluster(3, [mode("prefix-aware", lockstep=True, is_async=False)])
+    settings = dataclasses.replace(config.settings, num_gpu_blocks=32, block_size=2, max_model_len=200)
+    configs = [dataclasses.replace(config, settings=settings, engines=engines, ranks=2) for engines in (2, 5)]
+    clusters = jax.tree.map(lambda *leaves: np.stack(leaves), *(cluster_of([each], None) for each in configs))
+    results = jax.vmap(serve, in_axes=(0, None))(clusters, workload_of(requests, settings))
+    for index, each in enumerate(configs):
+        assert_same_requests(jax.tree.map(lambda leaf, at=index: leaf[at], results), run_cluster(requests, [each]))
+    assert results.summary["completed"].min() > 10
