@@ -24,9 +24,9 @@ PACK = builtin_costs(load_model(SERVER["model"]), load_gpu("h20"))
 # The server's experts are slower than the pack's, and its host takes some time for each step.
 TRUTH = dataclasses.replace(PACK, calibration=Calibration(moe=1.08, step_s=2e-4))
 # The old costs make attention too fast and collectives too slow. Under tensor parallelism the two cancel.
-OLD = dataclasses.replace(PACK, calibration=Calibration(prefill_attention=0.8, collective_bandwidth=3.6))
+OLD = dataclasses.replace(PACK, calibration=Calibration(prefill_attention=0.75, collective_bandwidth=4.6))
 # The new predictor gets attention right, and changes nothing else.
-SWAPPED = dataclasses.replace(PACK, calibration=Calibration(collective_bandwidth=3.6))
+SWAPPED = dataclasses.replace(PACK, calibration=Calibration(collective_bandwidth=4.6))
 
 
 def chat_trace(rate: float, seed: int) -> jaxsim.Workload:

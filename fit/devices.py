@@ -1,5 +1,6 @@
 """Which GPU a profile is of."""
 
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from jaxsim.specs import BUILTIN_GPUS, Gpu, load_gpu
 from jaxsim.specs.units import GIB
 
 _OTHER_BOARDS = {"pcie", "nvl", "max", "laptop", "mig"}  # The same chip, at other clocks or with other memory.
+_ROUNDED_MEMORY = 0.07  # A board that is sold as 48 GB has 45 GiB.
 _REMEDY = "Give --gpu a built-in name or a .toml spec sheet."
 
 
@@ -50,7 +52,9 @@ def recognise(device: str) -> Gpu | None:
     words = re.findall("[a-z0-9]+", device.lower())
     phrases = {"".join(words[start : start + length]) for start in range(len(words)) for length in (1, 2, 3)}
     gpu = next((gpu for name, gpu in BUILTIN_GPUS.items() if name in phrases), None)
-    stated_gib = [int(word[:-2]) for word in words if re.fullmatch(r"\d+gb", word)]
-    if gpu is None or _OTHER_BOARDS & set(words) or stated_gib not in ([], [round(gpu.memory_bytes / GIB)]):
+    if gpu is None or _OTHER_BOARDS & set(words):
         return None
-    return gpu
+    stated_gib = [int(word[:-2]) for word in words if re.fullmatch(r"\d+gb", word)]
+    if not all(math.isclose(gib, gpu.memory_bytes / GIB, rel_tol=_ROUNDED_MEMORY) for gib in stated_gib):
+        return None
+    return BUILTIN_GPUS.get(f"{gpu.name}-workstation", gpu) if "workstation" in words else gpu

@@ -82,7 +82,7 @@ def _claims_skew(meta: dict[str, Any], folder: Path, provenance: Provenance) -> 
 def _check_model(model: ModelShape, meta: dict[str, Any], folder: Path) -> None:
     """The profiler records the heads and vocabulary of one GPU's shard. Both must be the same part of the model's."""
     remedy = f"Give the config.json of {meta['model']} as --model."
-    if {model.precision, model.expert_precision} != {"bf16"}:
+    if model.precisions != {"bf16"}:
         raise InputError(f"{folder} measured 16-bit weights, and {model.name} is quantised. {remedy}")
     match meta:
         case {"engine_effective": {"hf_overrides": {"num_attention_heads": int(heads), "vocab_size": int(vocab)}}}:

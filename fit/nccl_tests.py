@@ -14,7 +14,7 @@ from jaxsim.fit.table import S_PER_US, Table
 _START = "# nThread"  # Every version starts a run with this.
 
 _NAME = re.compile(r"#\s*Collective test starting:\s*(\w+?)(?:_perf)?\b")
-_RANK = re.compile(r"#\s*Rank\s+\d+\s.*\bon\s+(\S+)\s+device\s+\d+\s+\[.*?\]\s*(.*\S)")
+_RANK = re.compile(r"#\s*Rank\s+\d+\s+(?:Group\s+(\d+)\s)?.*\bon\s+(\S+)\s+device\s+\d+\s+\[.*?\]\s*(.*\S)")
 _ROW = re.compile(r"\s*\d+\s+\d+\s+[a-z]\w*\s")  # Size, count and type.
 _HEADINGS = re.compile(r"#\s*size\s+count\s")
 _TIMED_CELLS = 8  # Time, algbw, busbw and errors: out of place, then in place.
@@ -26,7 +26,8 @@ class _Run:
     line: int
     collective: str | None
     has_root: bool = False
-    hosts: list[str] = field(default_factory=list)  # Of each rank.
+    # Of each rank, by group. With NCCL_TESTS_SPLIT there are several, and each runs the collective by itself.
+    hosts: dict[str | None, list[str]] = field(default_factory=dict)
     devices: set[str] = field(default_factory=set)
     rows: dict[int, list[str]] = field(default_factory=dict)  # By line.
 
@@ -60,8 +61,8 @@ def _runs(path: Path) -> list[_Run]:
             runs.append(_Run(number, name))
             name = None
         elif runs and (rank := _RANK.search(line)):
-            runs[-1].hosts.append(rank[1])
-            runs[-1].devices.add(rank[2])
+            runs[-1].hosts.setdefault(rank[1], []).append(rank[2])
+            runs[-1].devices.add(rank[3])
         elif runs and _HEADINGS.search(line):
             runs[-1].has_root = "root" in line
             if "cputime" in line:
@@ -74,6 +75,12 @@ def _runs(path: Path) -> list[_Run]:
 def _rows(run: _Run, path: Path) -> pd.DataFrame:
     if not run.hosts:
         raise InputError(f"{path}, line {run.line}: no '# Rank' lines follow to count the GPUs. Give the whole log.")
+    (gpus, nodes), *others = {(len(hosts), len(set(hosts))) for hosts in run.hosts.values()}
+    if others:
+        raise InputError(
+            f"{path}, line {run.line}: its groups differ in their numbers of GPUs or hosts, and the times are their "
+            "mean. Split the ranks evenly, or not at all."
+        )
     cells = {}
     for line, words in run.rows.items():
         # Versions differ in the labels before the times, and may leave the reduction blank under its heading.
@@ -84,13 +91,13 @@ def _rows(run: _Run, path: Path) -> pd.DataFrame:
             del times[:1]
         cells[line] = [words[0], *(times[:3] if len(times) >= _TIMED_CELLS else [None] * 3)]
     rows = pd.DataFrame.from_dict(cells, orient="index", columns=["size", "time", "algbw", "busbw"])
-    collective = run.collective or _infer_collective(rows, run, path)
-    return rows.assign(kind=_OURS.get(collective, collective), gpus=len(run.hosts), nodes=len(set(run.hosts)))
+    collective = run.collective or _infer_collective(rows, gpus, run, path)
+    return rows.assign(kind=_OURS.get(collective, collective), gpus=gpus, nodes=nodes)
 
 
-def _infer_collective(rows: pd.DataFrame, run: _Run, path: Path) -> str:
+def _infer_collective(rows: pd.DataFrame, gpus: int, run: _Run, path: Path) -> str:
     """Older logs do not name it. The ratio of busbw to algbw narrows it down, and the file's name decides."""
-    share = (len(run.hosts) - 1) / len(run.hosts)
+    share = (gpus - 1) / gpus
     factors = {
         "all_reduce": 2 * share,
         **dict.fromkeys(["reduce_scatter", "all_gather", "alltoall"], share),

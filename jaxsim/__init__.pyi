@@ -14,6 +14,7 @@ from .errors import InputNote as InputNote
 from .fit import calibrate as calibrate
 from .fit import validate as validate
 from .fit import verdict as verdict
+from .kernel import on_accelerator as on_accelerator
 from .search import Range as Range
 from .search import Study as Study
 from .search import pareto_front as pareto_front
@@ -32,6 +33,7 @@ from .serving import disaggregate as disaggregate
 from .serving import elasticities as elasticities
 from .serving import expected_error as expected_error
 from .serving import fewest_gpus as fewest_gpus
+from .serving import saturation as saturation
 from .serving import simulate as simulate
 from .training import train as train
 from .training import training_job as training_job

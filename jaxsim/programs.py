@@ -20,6 +20,7 @@ from jax import export
 from jaxsim import jax_settings
 from jaxsim.errors import InputError
 from jaxsim.files import replacing
+from jaxsim.kernel.launch import batches_in_lockstep
 
 Output = TypeVar("Output")
 
@@ -68,8 +69,10 @@ def allow_as_outputs(*named_tuples: Any) -> None:
 
 
 def _folder() -> Path | None:
-    """A kept program is loaded onto one device, which a sharded one cannot be."""
-    return jax_settings.program_folder if jax_settings.program_folder and jax.device_count() == 1 else None
+    """A kept program is for the default backend, and is loaded onto one device, which a sharded one cannot be."""
+    if jax_settings.program_folder is None or jax.device_count() > 1:
+        return None
+    return jax_settings.program_folder if jax.default_backend() == "cpu" or batches_in_lockstep() else None
 
 
 def _kept(path: Path, make: Callable[[], bytearray]) -> bytearray:

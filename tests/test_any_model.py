@@ -15,6 +15,7 @@ from jaxsim.cli.simulate import simulate
 from jaxsim.cli.step import step
 from jaxsim.costs import KernelCosts, builtin_costs
 from jaxsim.costs.servers import server_fit
+from jaxsim.serving.launch_rules import launch_refusal
 from jaxsim.serving.sensitivity import inputs_of, scaled
 from jaxsim.specs import BUILTIN_GPUS, BUILTIN_MODELS, Gpu, load_gpu, load_model
 from jaxsim.step import uniform_batch
@@ -140,9 +141,9 @@ def test_notes_name_what_was_borrowed_scaled_or_extrapolated():
 
     assert "scaled from h200 to the spec sheet of h20" in notes(LLAMA, "h20")
     assert "scaled" not in notes(LLAMA, "h200")
-    assert "mxfp4 MoE is scaled from h200" in notes("gpt-oss-120b", "h100", tensor_parallel_size=2)
+    assert "scaled by roofline from mxfp4 on h200" in notes("gpt-oss-120b", "h100", tensor_parallel_size=2)
     assert "extrapolated to 32 GPUs" in notes(LLAMA, "gb200", tensor_parallel_size=32)
-    assert "192 wide" in notes("MiniMax-M2.5", "h200", tensor_parallel_size=8)
+    assert "192 wide" in launch_refusal(jaxsim.deploy("MiniMax-M2.5", "h200", tensor_parallel_size=8))
     profiled = jaxsim.deploy(LLAMA, "rtx4090")
     assert (
         "lacks dense layers, embedding, head;"

@@ -1,13 +1,19 @@
 import json
+import random
 import re
 import shlex
 
 import pytest
+from upstream_rules import broken_in_megatron, broken_in_vllm, options
 
 import jaxsim
 from jaxsim.search import Evaluator
-from jaxsim.search.commands import megatron_command, vllm_commands
-from jaxsim.training import Layout
+from jaxsim.search.megatron_command import megatron_command
+from jaxsim.search.vllm_command import vllm_commands
+from jaxsim.serving.launch_rules import launch_refusal
+from jaxsim.specs import BUILTIN_GPUS, BUILTIN_MODELS
+from jaxsim.specs.parallelism import ALL2ALL_BACKENDS
+from jaxsim.training import Layout, valid_layouts
 from jaxsim.training.layout import FULL
 
 LOAD = {"num_prompts": 8, "input_len": 8, "output_len": 8}
@@ -18,13 +24,6 @@ def vllm(**settings):
     return vllm_commands(Evaluator(study).build({})[0], study.settings({}))
 
 
-def options(line):
-    """As a shell and then argparse would read them."""
-    words = [*shlex.split(line), "--"]
-    pairs = zip(words, words[1:], strict=False)  # noqa: RUF007
-    return {word[2:]: after.startswith("--") or after for word, after in pairs if word.startswith("--")}
-
-
 def test_vllm_gets_the_settings_that_were_simulated():
     given = {"tensor_parallel_size": 2, "quantization": "fp8", "enable_prefix_caching": False, "max_num_seqs": 48}
     (command,) = vllm(model="Meta-Llama-3.1-70B", gpu="h100", replicas=3, hb_bandwidth="100GB/s", **given)
@@ -32,6 +31,7 @@ def test_vllm_gets_the_settings_that_were_simulated():
     assert options(command.line) == {
         "tensor-parallel-size": "2",
         "quantization": "fp8",
+        "max-model-len": "131072",
         "max-num-seqs": "48",
         "max-num-batched-tokens": "8192",
         "gpu-memory-utilization": "0.9",
@@ -41,10 +41,120 @@ def test_vllm_gets_the_settings_that_were_simulated():
     assert command.what == "3 replicas of 2 h100"
 
 
-def test_weights_that_vllm_cannot_make_ask_for_a_checkpoint():
-    (command,) = vllm(model="Qwen3-32B", gpu="b200", quantization="nvfp4")
-    assert "quantization" not in options(command.line)
-    assert "checkpoint with nvfp4" in command.notes[0]
+@pytest.mark.parametrize(
+    ("model", "quantization", "checkpoint", "flag"),
+    [
+        ("Qwen3-32B", "nvfp4", "nvidia/Qwen3-32B-NVFP4", None),
+        ("Qwen3-32B", "fp8_block", "Qwen/Qwen3-32B-FP8", None),
+        ("Qwen3-32B-FP8", "bf16", "Qwen/Qwen3-32B", None),
+        ("Qwen3-8B", "fp8_block", "Qwen/Qwen3-8B", "fp8_per_block"),
+        ("Qwen3-8B", "int4", "${INT4_CHECKPOINT:?}", None),
+    ],
+)
+def test_the_line_loads_weights_of_the_modelled_precision(model, quantization, checkpoint, flag):
+    (command,) = vllm(model=model, gpu="b200", quantization=quantization)
+    assert (shlex.split(command.line)[2], options(command.line).get("quantization")) == (checkpoint, flag)
+
+
+def test_the_line_has_the_longest_length_that_the_cache_holds():
+    (command,) = vllm(model="Qwen3-32B", gpu="h100")
+    length, blocks = int(options(command.line)["max-model-len"]), jaxsim.deploy("Qwen3-32B", "h100").scheduler
+    assert length == (blocks.num_gpu_blocks - 1) * 16 < 40960
+    jaxsim.deploy("Qwen3-32B", "h100", max_model_len=length)
+    for longer in (
+        lambda **limit: jaxsim.deploy("Qwen3-32B", "h100", **limit),
+        jaxsim.deploy("Qwen3-32B", "h100").replace,
+    ):
+        with pytest.raises(jaxsim.InputError, match=f"would not start.*at most {length:,}"):
+            longer(max_model_len=length + 1)
+
+
+def test_a_study_never_chooses_what_would_not_start():
+    decode = {"pipeline_parallel_size": [1, 2]}
+    table = jaxsim.sweep(jaxsim.Study(model="Qwen3-8B", gpu="h100", prefill={"replicas": 1}, decode=decode, **LOAD))
+    assert table.reason.iloc[0] == ""
+    assert "only the prefill pool may have pipeline stages" in table.reason.iloc[1]
+
+
+def test_optimize_prints_a_line_that_starts(shared_data):
+    answer = jaxsim.optimize(shared_data / "failing/wont_start.toml")
+    deployment, (command,) = jaxsim.deploy("Qwen3-32B", "h100"), answer.commands
+    assert answer.best.variables == {"tensor_parallel_size": 1}
+    assert not broken_in_vllm(command.line, deployment.model, BUILTIN_GPUS["h100"], deployment.scheduler.num_gpu_blocks)
+
+
+def serving_settings(draw):
+    def sometimes(**choices):
+        return {name: draw.choice(values) for name, values in choices.items() if draw.random() < 0.2}
+
+    def split():
+        given = {"tensor_parallel_size": draw.choice([1, 2, 4, 8, 8, 16])}
+        given |= sometimes(pipeline_parallel_size=[2, 3, 4], data_parallel_size=[2, 4, 8], gpu=list(BUILTIN_GPUS))
+        if model.experts and draw.random() < 0.5:
+            given |= {"enable_expert_parallel": True, "data_parallel_size": draw.choice([1, 2, 8])}
+            given |= {"all2all_backend": draw.choice(list(ALL2ALL_BACKENDS))}
+        return given
+
+    model = draw.choice(BUILTIN_MODELS)
+    settings = {"model": model.name, "gpu": draw.choice(list(BUILTIN_GPUS))} | sometimes(
+        quantization=["fp8", "fp8_block", "nvfp4", "int4"],
+        kv_cache_dtype=["fp8"],
+        max_model_len=[1024, 32768],
+        max_num_seqs=[8, 2048],
+        max_num_batched_tokens=[256, 16384],
+        block_size=[8, 32, 64],
+        gpu_memory_utilization=[0.8, 0.95, 0.999],
+        enable_chunked_prefill=[False],
+        long_prefill_token_threshold=[512, 2048],
+    )
+    return settings | ({"prefill": split(), "decode": split()} if draw.random() < 0.25 else split())
+
+
+def test_500_serving_lines_pass_vllms_rules_and_those_held_back_mostly_break_one():
+    draw, printed, held_back = random.Random(0), 0, []
+    while printed < 500:
+        try:
+            study = jaxsim.Study(**serving_settings(draw), **LOAD)
+            deployment = Evaluator(study).build({})[0]
+        except jaxsim.InputError:
+            continue
+        rules = [
+            (rule, command.line)
+            for command, pool in zip(vllm_commands(deployment, study.settings({})), deployment.pools, strict=True)
+            for rule in broken_in_vllm(command.line, pool.model, pool.hardware.gpu, pool.scheduler.num_gpu_blocks)
+        ]
+        if launch_refusal(deployment):
+            held_back.append(bool(rules))
+        else:
+            assert not rules, study.fixed
+            printed += 1
+    assert sum(held_back) > max(0.9 * len(held_back), 50)
+
+
+def test_500_training_lines_pass_megatrons_rules():
+    draw, flags = random.Random(0), set()
+    for _ in range(50):
+        model, gpu, gpus = (
+            draw.choice(BUILTIN_MODELS),
+            draw.choice(["a100", "h100", "b200"]),
+            draw.choice([16, 64, 192]),
+        )
+        overlap = tuple(name for name in ("dp", "tp", "pp", "ep") if draw.random() < 0.7)
+        job = jaxsim.training_job(model, gpu, gpus, 384, overlap=overlap, seq_length=draw.choice([2048, 6000]))
+        layouts = valid_layouts(job)
+        for row in draw.sample(range(len(layouts.tp)), 10):
+            command = megatron_command(job, Layout(*(int(column[row]) for column in layouts)))
+            assert not broken_in_megatron(command.line, command.environment, model, gpus, gpu == "b200"), command.line
+            flags |= options(command.line).keys()
+    assert flags > {"overlap-moe-expert-parallel-comm", "use-megatron-fsdp", "pipeline-model-parallel-layout"}
+
+
+def test_experts_under_tp_are_never_laid_out_without_sequence_parallelism():
+    job = jaxsim.training_job("Mixtral-8x7B-v0.1", "h100", 64, 64)
+    with pytest.raises(jaxsim.InputError, match="experts under TP need sequence parallelism"):
+        valid_layouts(job, tp=2, sequence_parallel=False)
+    line = megatron_command(job, Layout(tp=2, dp=32, ep=8)).line
+    assert "experts under TP need sequence parallelism" in broken_in_megatron(line, (), job.model, 64, True)
 
 
 def test_two_pools_get_a_command_each_and_a_path_survives_the_shell(tmp_path):
@@ -56,7 +166,9 @@ def test_two_pools_get_a_command_each_and_a_path_survives_the_shell(tmp_path):
     prefill, decode = vllm(model=str(folder / "config.json"), gpu="h100", prefill={"tensor_parallel_size": 2})
     assert shlex.split(prefill.line)[2] == str(folder)
     assert [options(each.line)["tensor-parallel-size"] for each in (prefill, decode)] == ["2", "1"]
-    assert json.loads(options(decode.line)["kv-transfer-config"])["kv_connector"] == "NixlConnector"
+    assert [json.loads(options(each.line)["kv-transfer-config"]) for each in (prefill, decode)] == [
+        {"kv_connector": "NixlConnector", "kv_role": role} for role in ("kv_producer", "kv_consumer")
+    ]
 
 
 def test_megatron_gets_the_layout_and_the_recipe():
@@ -81,7 +193,8 @@ def test_megatron_gets_the_layout_and_the_recipe():
         "overlap-param-gather": True,
         "no-overlap-p2p-communication": True,
     }
-    assert not command.notes
+    assert command.environment == ("CUDA_DEVICE_MAX_CONNECTIONS=1",)
+    assert command.environment[0] in command.notes[0]
     assert "2 TP x 4 PP" in megatron_command(job, layout._replace(tp_hb=2, pp_hb=4)).notes[0]
 
 

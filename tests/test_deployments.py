@@ -109,3 +109,37 @@ def test_dollars_have_derivatives_in_the_network_and_the_prices():
     expected = {"hb_domain_size": hourly * 900 / (8 * np.log(2)), "nic_bandwidth": hourly * 1092 / 50e9}
     assert {name: slopes[name] for name in expected} == pytest.approx(expected, rel=1e-6, abs=0)
     assert slopes["gpu_usd_per_hour"] == 16
+
+
+def test_small_pools_use_the_nic_whose_bandwidth_was_given():
+    slow = transfer(prefill_replicas=1, nic_bandwidth="100Gb/s")
+    assert slow == pytest.approx(transfer(prefill_replicas=8, nic_bandwidth="100Gb/s"))
+    assert slow[1] == pytest.approx(4 * transfer(prefill_replicas=8)[1])
+    assert transfer(prefill_replicas=1, nic_bandwidth="100Gb/s", hb_domain_size=8) == transfer(prefill_replicas=1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({name: 1.0} for name in ("kernels", "calibration", "prices", "router", "fabric", "enforce_eager")),
+        *({name: "much"} for name in ("dense", "max_num_seqs")),
+        {"dense": None},
+    ],
+    ids=str,
+)
+def test_a_value_of_the_wrong_type_is_refused_by_name(change):
+    with pytest.raises(jaxsim.InputError, match=next(iter(change))):
+        jaxsim.deploy(LLAMA, "h100").replace(**change)
+
+
+def test_arguments_of_the_wrong_type_are_refused_by_name():
+    with pytest.raises(jaxsim.InputError, match="tensor_parallel_size is '2'; give a whole number"):
+        jaxsim.deploy(LLAMA, "h100", tensor_parallel_size="2")
+    with pytest.raises(jaxsim.InputError, match="workload"):
+        jaxsim.simulate(jaxsim.deploy(LLAMA, "h100"), "trace.csv")
+
+
+def test_modules_print_their_values():
+    deployment = jaxsim.deploy(LLAMA, "h100").replace(dense=1.25)
+    assert "dense=1.25" in repr(deployment.calibration)
+    assert "64[]" not in repr(deployment) + repr(jaxsim.training_job(LLAMA, "h100", 8, 8))

@@ -314,3 +314,16 @@ def test_real_logs_agree_with_the_pack_and_with_their_nics(shared_data):
         "reduce_scatter",
         "all_to_all",
     }
+
+
+def test_a_log_that_is_split_into_groups_times_one_group(tmp_path):
+    text = files.nccl_log(lambda size: size / 47e3, LARGE, hosts=2, gpus=2)
+    ranks = [line for line in text.splitlines(keepends=True) if "Rank" in line]
+    groups = "".join(line.replace(" Pid", f" Group {group} Pid") for line in ranks for group in range(8))
+    costs = fit_profile(log(tmp_path, text.replace("".join(ranks), groups)))
+    assert costs.gpu.nic_bandwidth_bytes_per_s == pytest.approx(47e9, rel=0.001)
+
+
+def test_a_real_split_log_gives_its_bus_bandwidth(shared_data):
+    costs = fit_profile(shared_data / "failing/split_allreduce.txt", gpu="h100")
+    assert costs.gpu.nic_bandwidth_bytes_per_s == pytest.approx(47e9, rel=0.01)

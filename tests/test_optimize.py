@@ -170,7 +170,9 @@ def test_the_command_gives_the_best_row_of_the_sweep(tmp_path):
     assert summary["best"]["objectives"]["iteration_s"] == table[table.feasible].iteration_s.min()
     assert (result.exit_code, summary["exhaustive"], summary["constraints"][0]["binds"]) == (0, True, True)
     assert len(jaxsim.read_sweep(tmp_path / "tried.csv")) == len(table)
-    assert "--tensor-model-parallel-size" in (tmp_path / "page.html").read_text()
+    page = (tmp_path / "page.html").read_text()
+    assert "--tensor-model-parallel-size" in page
+    assert "within its max of 250,000. That limit rules out a better design" in page
 
 
 def test_the_command_fails_on_an_infeasible_study_and_names_the_constraint(tmp_path):

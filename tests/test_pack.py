@@ -150,9 +150,10 @@ def test_a_collective_is_its_hops_plus_its_ring_bytes():
 def test_vllm_leaves_large_groups_to_nccl():
     pack = load_pack("gb200")
     assert pack.collective_s("graph_all_reduce", 4096, 4) < pack.collective_s("all_reduce", 4096, 4)
-    assert pack.collective_s("graph_all_reduce", 4096, 16) == pack.collective_s("all_reduce", 4096, 16)
+    assert pack.collective_s("graph_all_reduce", 4096, 32) == pack.collective_s("all_reduce", 4096, 32)
     assert pack.collective_notes("graph_all_reduce", 4) == []
-    assert "extrapolated to 16 GPUs" in pack.collective_notes("graph_all_reduce", 16)[0]
+    assert "scaled from gb300" in pack.collective_notes("graph_all_reduce", 16)[0]
+    assert "extrapolated to 32 GPUs" in pack.collective_notes("graph_all_reduce", 32)[0]
 
 
 @pytest.mark.parametrize(

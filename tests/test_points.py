@@ -77,8 +77,9 @@ def test_predictions_ignore_the_measured_columns_and_a_refused_row_has_a_reason(
 
 def test_weights_that_barely_fit_are_given_more_of_the_gpu(table_of):
     (point,) = set_up_points(table_of(f"{LLAMA},h100,fp8,1,8192,1024,4,1000,30"))
-    default = jaxsim.deploy(LLAMA, "h100", quantization="fp8", kv_cache_dtype="fp8").scheduler.num_gpu_blocks
-    assert default < 9216 / 16 < 4 * 9216 / 16 < point.deployment.scheduler.num_gpu_blocks
+    with pytest.raises(jaxsim.InputError, match="does not fit"):
+        jaxsim.deploy(LLAMA, "h100", quantization="fp8", kv_cache_dtype="fp8")
+    assert point.deployment.scheduler.num_gpu_blocks > 4 * 9216 / 16
 
 
 def test_every_model_precision_and_split_is_set_up_wherever_it_fits(table_of):
@@ -149,8 +150,8 @@ def test_a_step_without_a_cuda_graph_waits_for_the_host():
             s for name, s in parts_s.items() if name not in ("prefill_attention", "lm_head", "sampler", "all_gather")
         )
 
-    assert layers_s(512) < 0.04
-    assert layers_s(513) == pytest.approx(0.08) == layers_s(8, enforce_eager=True)
+    assert layers_s(8) < 0.01
+    assert layers_s(1024) == pytest.approx(0.08) == layers_s(8, enforce_eager=True)
     assert layers_s(16384) > 0.1
 
 
@@ -188,3 +189,19 @@ def test_a_simulation_states_the_error_to_expect_and_what_was_not_measured():
     assert [phrase.split(" (")[0] for phrase in expected.outside] == ["l40s", "no CUDA graphs", "mean prompt 20,000"]
     assert jaxsim.expected_error(measured.replace(dense=2)).errors == {}
     assert jaxsim.expected_error(jaxsim.deploy("Meta-Llama-3.1-8B", "rtx4090")).errors == {}
+
+
+def test_rows_of_another_engine_are_refused_by_name_and_its_version_is_not_vllms(table_of):
+    row = f"{LLAMA},h200,fp8,4,1024,128,8,100,10"
+    rows = f"{row},vLLM,0.19.0", f"{row},sglang,0.5.9", f"{row},,trtllm-1.3"
+    reasons = predict(table_of(*rows, header=f"{HEADER},Engine,engine_version")).reason.tolist()[::2]
+    assert reasons == [
+        "",
+        *(f"It ran on {name}, which is not modelled. Only vLLM is." for name in ("SGLang", "TensorRT-LLM")),
+    ]
+
+
+def test_a_refused_rows_own_settings_do_not_stop_the_table(table_of):
+    rows = f"{LLAMA},h200,fp8,4,1024,128,8,100,10,vllm,8192", f"{LLAMA},h200,fp8,4,1024,128,,100,10,sglang,-1"
+    table = table_of(*rows, header=f"{HEADER},engine,max_num_batched_tokens")
+    assert [bool(point.reason) for point in set_up_points(table)] == [False, True]

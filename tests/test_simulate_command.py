@@ -29,18 +29,18 @@ def test_json_holds_what_the_python_api_gives():
 
 def test_requests_come_out_in_trace_order_with_the_reason_for_a_failure(tmp_path):
     rows = [(900, 50, 5), (0, 50_000, 5), (100, 70, 1)]
-    lines = [json.dumps(dict(zip(("timestamp", "input_length", "output_length"), row, strict=True))) for row in rows]
+    lines = [json.dumps(dict(zip(("timestamp_ms", "input_length", "output_length"), row, strict=True))) for row in rows]
     (tmp_path / "trace.jsonl").write_text("\n".join(lines))
     text = invoke(
         f"{MODEL} --trace {tmp_path}/trace.jsonl --requests-out {tmp_path}/r.csv --timeline-out {tmp_path}/t.csv"
     )
     requests = pd.read_csv(tmp_path / "r.csv")
     assert requests.arrival_s.tolist() == [0.9, 0.0, 0.1]
-    assert requests.failure.fillna("").tolist() == ["", "exceeds_kv", ""]
+    assert requests.failure.fillna("").tolist() == ["", "too_long", ""]
     assert requests.finish_s.isna().tolist() == [False, True, False]
     assert pd.read_csv(tmp_path / "t.csv").running.tolist() == [1, 1, 1]
     assert "2 requests completed and 1 failed" in text
-    assert "exceed the whole KV cache" in text
+    assert "the longest that the KV cache holds" in " ".join(text.split())
 
 
 def test_sensitivity_covers_the_link_under_tensor_parallelism():

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 import sys
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -188,7 +189,7 @@ def test_shared_experts_dense_layers_and_tied_embeddings_change_the_count_by_the
         ({"quant_method": "fp8"}, "fp8 fp8 bf16"),
         ({"quant_method": "awq", "bits": 4}, "int4 int4 bf16"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}, "nvfp4 nvfp4 fp8"),
-        ({"quant_algo": "NVFP4", "ignore": ["model.layers.0.self_attn*"]}, "bf16 nvfp4 bf16"),
+        ({"quant_algo": "NVFP4", "ignore": ["model.layers.*.self_attn*"]}, "bf16 nvfp4 bf16"),
         ({"quant_method": "fp8", "ignored_layers": ["model.layers.0.self_attn.q_norm"]}, "fp8 fp8 bf16"),
     ],
 )
@@ -257,13 +258,13 @@ def test_large_gpus_other_than_the_a100_get_the_large_limits():
 
 def test_kv_capacity_is_near_what_vllm_recorded(shared_data):
     meta = json.loads((shared_data / "serving_runs" / "rtx4090-llama-3.1-8b" / "meta.json").read_text())
-    assert blocks() == pytest.approx(meta["kv_cache"]["num_gpu_blocks"], rel=0.05)
+    assert blocks() == pytest.approx(meta["kv_cache"]["num_gpu_blocks"], rel=0.02)
 
 
 @pytest.mark.parametrize(("degree", "block_mib"), [(1, 2), (2, 1), (8, 0.25), (16, 0.25)])
 def test_each_further_byte_goes_to_kv_and_kv_heads_are_split_until_one_is_left(degree, block_mib):
     gained = blocks(gpu="h100", degree=degree, utilization=1.0) - blocks(gpu="h100", degree=degree, utilization=0.9)
-    assert gained == pytest.approx(8 * 1024 / block_mib, abs=1)  # A tenth of 80 GiB.
+    assert gained == pytest.approx(load_gpu("h100").usable_bytes / 10 / 2**20 / block_mib, abs=1)
 
 
 def test_larger_limits_leave_less_kv():
@@ -318,3 +319,84 @@ def test_an_ambiguous_or_impossible_bandwidth_is_refused(text):
 def test_a_bare_number_is_no_duration():
     with pytest.raises(InputError, match="with its unit"):
         parse_duration("2")
+
+
+def test_gpt_oss_on_one_h100_has_the_kv_memory_that_vllm_logged():
+    """In vLLM's issues 23278 and 27508."""
+    model = load_model("gpt-oss-120b")
+    with pytest.raises(InputError, match="does not fit") as refusal:
+        blocks(model, "h100", tokens=8192, sequences=1024)
+    assert float(re.search(r"by ([\d.]+) GiB", str(refusal.value))[1]) == pytest.approx(2.14, abs=0.3)
+    cache_bytes = blocks(model, "h100", utilization=0.95, tokens=1024, sequences=1024) * 16 * 36 * model.kv_bytes(1)
+    assert cache_bytes / 2**30 == pytest.approx(1.71, abs=0.3)
+
+
+def test_gpus_have_the_figures_that_their_makers_and_pytorch_give():
+    assert load_gpu("b200").nic_bandwidth_bytes_per_s == parse_bandwidth("400Gb/s")
+    assert load_gpu("h100").memory_bytes / 2**30 == pytest.approx(79.6)  # By nvidia-smi.
+    assert load_gpu("h200").usable_bytes / 2**30 == pytest.approx(139.8)  # By PyTorch.
+    rates = [load_gpu(name).memory_bandwidth_bytes_per_s for name in ("rtxpro6000", "rtxpro6000-workstation")]
+    assert rates == [1597e9, 1792e9]
+
+
+@pytest.mark.parametrize("name", ["DeepSeek-V3", "deepseek-ai/DeepSeek-V3", "deepseek-v3.1"])
+def test_deepseek_v3_has_the_shape_of_r1(name):
+    assert dataclasses.replace(load_model(name), name="DeepSeek-R1") == load_model("DeepSeek-R1")
+
+
+def matrix_precisions(model):
+    matrices = model.attention_matrices() | model.mlp_matrices()
+    return {name: matrix.precision for name, matrix in matrices.items()} | {"experts": model.expert_precision}
+
+
+def scheme_of(*groups, ignore=()):
+    """compressed-tensors' form, from each group's targets and its bits for weights and activations."""
+    described = {
+        f"group_{number}": {
+            "targets": targets,
+            "weights": {"num_bits": weights, "type": "float", "group_size": 16 if weights == 4 else None},
+            "input_activations": activations and {"num_bits": activations, "type": "float"},
+        }
+        for number, (targets, weights, activations) in enumerate(groups)
+    }
+    return {"quant_method": "compressed-tensors", "config_groups": described, "ignore": list(ignore)}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "precisions"),
+    [
+        (scheme_of((["re:.*mlp.experts.*"], 8, 8)), "bf16 bf16 fp8"),
+        (scheme_of((["Linear"], 4, None)), "nvfp4_w4a16 nvfp4_w4a16 nvfp4_w4a16"),
+        (scheme_of((["Linear"], 8, None), ignore=["re:.*o_proj"]), "fp8_w8a16 bf16 fp8_w8a16"),
+        (scheme_of((["Linear"], 8, 8), (["re:.*experts.*"], 4, 4)), "fp8 fp8 nvfp4"),
+        ({"quant_algo": "NVFP4", "exclude_modules": ["*self_attn.[qkv]_proj"]}, "bf16 nvfp4 nvfp4"),
+    ],
+)
+def test_each_matrix_has_the_precision_of_its_own_group(tmp_path, scheme, precisions):
+    model = load_config(tmp_path, MOE | {"quantization_config": scheme})
+    assert matrix_precisions(model) == dict(zip(("qkv_proj", "o_proj", "experts"), precisions.split(), strict=True))
+
+
+def test_an_ignored_layer_alone_keeps_16_bits(tmp_path):
+    def weight_bytes(*ignore):
+        scheme = {"quant_method": "fp8", "ignored_layers": list(ignore)}
+        return load_config(tmp_path, MOE | {"quantization_config": scheme}).weight_bytes()
+
+    projection = load_config(tmp_path, MOE).attention_matrices()["o_proj"]
+    added_bytes = weight_bytes("model.layers.0.self_attn.o_proj") - weight_bytes()
+    assert added_bytes == projection.inputs * projection.outputs
+
+
+def test_published_checkpoints_get_their_precisions(shared_data):
+    def of(folder):
+        return matrix_precisions(load_model(shared_data / folder))
+
+    assert of("failing/experts_only_fp8") == {"qkv_proj": "bf16", "o_proj": "bf16", "experts": "fp8"}
+    assert set(of("failing/weight_only_fp4").values()) == {"nvfp4_w4a16"}
+    deepseek = of("checkpoints/nvidia--DeepSeek-V3.1-NVFP4")
+    assert [name for name, each in deepseek.items() if each != "nvfp4"] == ["qkv_a_proj", "q_b_proj", "kv_b_proj"]
+
+
+def test_deepseek_v3_2_is_not_taken_for_v3():
+    with pytest.raises(InputError, match="sparse attention"):
+        load_model("deepseek-ai/DeepSeek-V3.2")

@@ -94,3 +94,18 @@ def test_status_goes_to_a_terminal_and_is_gone_before_the_result():
 def test_status_is_silent_in_a_pipe():
     piped = subprocess.run([sys.executable, "-c", STAGES], capture_output=True, text=True, check=True)
     assert (json.loads(piped.stdout), piped.stderr) == ({"a": 1}, "")
+
+
+def test_a_truncated_cache_entry_is_written_again(tmp_path):
+    def stderr():
+        command = [sys.executable, "-m", "jaxsim", "step", "--model", "Qwen3-8B", "--gpu", "h100", "--decodes", "4"]
+        environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+        return subprocess.run([*command, "--context", "9"], env=environment, capture_output=True, check=True).stderr
+
+    stderr()
+    entries = list(tmp_path.glob("jaxsim/*-cache"))
+    for entry in entries:
+        entry.write_bytes(entry.read_bytes()[:100])
+    assert stderr() == b""
+    assert entries
+    assert all(entry.stat().st_size > 100 for entry in entries)

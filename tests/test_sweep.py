@@ -68,7 +68,7 @@ def test_a_serving_row_is_what_simulate_gives_or_the_reason_it_gives_nothing(pat
     batches._compiled.cache_clear()
     table, trace = jaxsim.sweep(path), jaxsim.read_trace(path.parent / "trace.csv")
     assert len(table) == 16
-    assert batches._compiled.cache_info().misses == 1
+    assert batches._compiled.cache_info().misses == 2  # For the load, and for a longer one that shows an overload.
     for row in table.to_dict("records"):
         settings = {name: row[name] for name in ("tensor_parallel_size", "max_model_len", "max_num_seqs")}
         try:

@@ -52,8 +52,8 @@ jaxsim.sweep("study.toml", "out.parquet", progress=lambda _, done, total: done a
 
 @pytest.fixture
 def start(tmp_path):
-    def start(*arguments, devices=1):
-        settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "XDG_CACHE_HOME": str(tmp_path)}
+    def start(*arguments, devices=1, platforms="cpu"):
+        settings = {"JAX_PLATFORMS": platforms, "JAX_NUM_CPU_DEVICES": str(devices), "XDG_CACHE_HOME": str(tmp_path)}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         process = subprocess.Popen([sys.executable, *arguments], cwd=tmp_path, env=os.environ | settings, **pipes)
         stack.enter_context(process)
@@ -108,5 +108,5 @@ def test_a_gpu_gives_the_table_of_a_cpu(study, tmp_path, start):
     if jax.default_backend() == "cpu":
         pytest.skip("JAX sees no GPU; on a machine with one, run `make gpu`")
     (tmp_path / "study.toml").write_text(study)
-    finished(start("-m", "jaxsim", "sweep", "study.toml", "-o", "out.parquet"))
+    finished(start("-m", "jaxsim", "sweep", "study.toml", "-o", "out.parquet", "--accelerator", platforms=""))
     assert_is_plain(tmp_path)

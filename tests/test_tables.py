@@ -224,3 +224,17 @@ def test_a_written_table_keeps_every_digit_and_its_text_stays_text(tmp_path):
     write_csv(pd.DataFrame({"id": ["=1+1", 'a, "b"'], "time_s": [0.1 + 0.2, np.nan]}), tmp_path / "out.csv")
     rows = list(csv.reader((tmp_path / "out.csv").read_text().splitlines()))
     assert rows == [["id", "time_s"], ["'=1+1", "0.30000000000000004"], ['a, "b"', ""]]
+
+
+@pytest.mark.parametrize(
+    ("texts", "guard"),
+    [
+        (["2026_03_run_a", "8xH100", "70b-fp8", "1024x1024", "(a)", "#1", "42", "a=1", "3e"], ""),
+        (["=A1", "+1", "-x", "@sum", " =1", "\t1", "'a", "007", "1e5", "1.50", "2026-03-01", "1/2", "Mar 1"], "'"),
+        (["12:30", "5%", "$5", "TRUE", "#N/A", "123456789012345678"], "'"),
+    ],
+)
+def test_only_text_that_a_spreadsheet_would_run_or_retype_is_guarded(tmp_path, texts, guard):
+    write_csv(pd.DataFrame({"id": texts}), tmp_path / "out.csv")
+    _, *rows = csv.reader((tmp_path / "out.csv").read_text().splitlines())
+    assert rows == [[guard + each] for each in texts]

@@ -97,9 +97,28 @@ def test_a_week_later_the_seventh_decimal_still_counts(read):
     [([2500, 46.5], [2.5, 0.0465]), ([1_700_000_002_500, 1_700_000_000_000], [2.5, 0]), (["250", 0], [0.25, 0])],
 )
 def test_mooncake_times_are_milliseconds_kept_as_they_are_unless_they_are_dates(read, timestamps, arrival_s):
-    workload = read("\ufeff# A note.\n\n" + jsonl(*({"timestamp": timestamp} for timestamp in timestamps)))
+    rows = ({"timestamp": timestamp, "hash_ids": [number]} for number, timestamp in enumerate(timestamps))
+    workload = read("\ufeff# A note.\n\n" + jsonl(*rows), block_size=512)
     assert columns(workload) == (arrival_s, [40, 40], [3, 3])
-    assert (workload.send_order.tolist(), workload.prefixes) == ([1, 0], None)
+    assert workload.send_order.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(("last", "more"), [(2.5, {}), (2500, {}), (2.5, {"hash_ids": [1]})])
+def test_mooncakes_three_names_alone_do_not_give_the_unit(read, last, more):
+    text = jsonl(more, {"timestamp": last} | more)
+    with pytest.raises(InputError, match=r"what unit timestamp is.*--trace-time-unit"):
+        read(text, block_size=512 if more else None)
+    assert read(text, block_size=512 if more else None, time_unit="s").arrival_s.tolist() == [0, last]
+
+
+def test_a_unix_time_gives_the_unit(read):
+    assert read(jsonl({"timestamp": 1.75e9}, {"timestamp": 1.75e9 + 2.5})).arrival_s.tolist() == [0, 2.5]
+
+
+def test_guidellms_trace_is_not_taken_for_milliseconds(shared_data):
+    with pytest.raises(InputError, match="--trace-time-unit"):
+        read_trace(shared_data / "failing/seconds_trace.jsonl")
+    assert read_trace(shared_data / "failing/seconds_trace.jsonl", time_unit="s").arrival_s[0] == 0.196
 
 
 @pytest.mark.parametrize(
@@ -232,9 +251,9 @@ def test_a_block_size_that_contradicts_the_ids_is_refused(read):
         ("\n" + jsonl({}, {"output_length": None}), "line 3: output_length is empty"),
         (jsonl({}, {"timestamp": float("nan")}), "line 2: timestamp is 'NaN'"),
         (jsonl({"input_length": True}), "line 1: input_length is 'True'"),
-        (jsonl({}, {"timestamp": -5}), "line 2: the arrival time is -0.005"),
-        (jsonl({"timestamp": 1.7e9}), "line 1: .* Unix time in s"),
-        (jsonl({"timestamp": 1.7e15}), "line 1: .* Unix time in us"),
+        ("time_ms,input_length,output_length\n0,4,4\n-5,4,4\n", "line 3: the arrival time is -0.005"),
+        ("time_ms,input_length,output_length\n1.7e9,4,4\n", "line 2: .* Unix time in s"),
+        ("time_ms,input_length,output_length\n1.7e15,4,4\n", "line 2: .* Unix time in us"),
         (jsonl({"chat_id": 1, "timestamp": 5}), "in what unit"),
         (jsonl({}, {"hash_ids": [1e19]}), "line 2: .* list of integers"),
         (with_ids((600, 2), (32, 2), (600, 2)), "line 2: .* no block size"),

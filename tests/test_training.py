@@ -84,7 +84,8 @@ def test_interleaving_trades_the_bubble_for_sends():
 
 
 @pytest.mark.parametrize(
-    ("name", "model", "layout"), [*((name, LLAMA, DENSE) for name in ("tp", "cp", "pp", "dp")), ("ep", MIXTRAL, SPARSE)]
+    ("name", "model", "layout"),
+    [*((name, LLAMA, DENSE) for name in ("tp", "cp", "pp", "dp")), ("ep", MIXTRAL, SPARSE._replace(interleave=2))],
 )
 def test_an_overlap_shortens_its_own_communication_and_no_compute(name, model, layout):
     plain, hidden = (iteration(job_of(model, overlap=names), layout).breakdown_s._asdict() for names in ((), (name,)))
@@ -117,9 +118,15 @@ def test_on_equal_ideal_links_a_ring_takes_as_long_as_its_bytes(zero_stage):
         assert getattr(times_s, name) == pytest.approx(sent_bytes[name] / 256 / 1e10)
 
 
+@pytest.mark.parametrize("change", [{"interleave": 1}, {"interleave": 2, "recompute": FULL}])
+def test_ep_hides_nothing_where_megatron_cannot_overlap_it(change):
+    plain, asked = (iteration(job_of(MIXTRAL, overlap=names), SPARSE._replace(**change)) for names in ((), ("ep",)))
+    assert asked.time_s == plain.time_s
+
+
 @pytest.mark.parametrize("name", ["DeepSeek-R1", "gpt-oss-120b"])
 def test_latent_and_sliding_attention_stay_below_the_peak(name):
-    result = iteration(job_of(name), Layout(tp=2, dp=32, pp=4, ep=32, zero_stage=1))
+    result = iteration(job_of(name), Layout(tp=2, dp=32, pp=4, ep=32, zero_stage=1, sequence_parallel=1))
     assert 0.01 < result.mfu < 1 and all(0 <= part_s < result.time_s for part_s in result.breakdown_s)
 
 

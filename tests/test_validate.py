@@ -218,3 +218,57 @@ def test_the_verdict_needs_better_targets_and_no_worse_cell(matrix, tmp_path):
     assert jaxsim.verdict(matrix, GPU, GPU).passed and jaxsim.verdict(matrix, GPU, GPU, "light").failing_cells
     with pytest.raises(jaxsim.InputError, match="Did you mean light"):
         jaxsim.verdict(matrix, GPU, GPU, "ligth")
+
+
+@pytest.mark.parametrize(
+    ("change", "engine"),
+    [({"backend": "sglang"}, "SGLang"), ({"backend": "tensorrt-llm"}, "TensorRT-LLM"), ({"engine": "mine"}, "mine")],
+)
+def test_a_result_of_another_engine_is_refused_by_name(tmp_path, change, engine):
+    with pytest.raises(jaxsim.InputError, match=f"It ran on {engine}, which is not modelled"):
+        validate_results(tmp_path, bench_result() | change)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model_id": "/data/models/Meta-Llama-3.1-8B/"},
+        {"model_id": "/cache/hub/models--meta-llama--Llama-3.1-8B/snapshots/0e9e39f"},
+        {"prefill_replicas": "0", "decode_replicas": "1", "team": "search"},
+        {"backend": "openai-chat"},
+    ],
+)
+def test_a_result_as_harnesses_save_it_is_predicted_like_a_plain_one(tmp_path, change):
+    rows = validate_results(tmp_path, bench_result() | change).rows
+    assert rows.predicted.tolist() == pytest.approx(rows.measured.tolist(), rel=1e-3)
+
+
+def test_a_result_without_a_layout_is_not_quietly_one_gpu(tmp_path):
+    result = bench_result(detailed=False)
+    assert "No layout was recorded" in validate_results(tmp_path, result).notes[0]
+    assert not any("No layout" in note for note in validate_results(tmp_path, result | {"tp": "1"}).notes)
+    for change, message in ({"num_gpus": 4}, "recorded 4 GPUs"), ({"mean_tpot_ms": 6.0}, "it was not one rtx4090"):
+        with pytest.raises(jaxsim.InputError, match=message):
+            validate_results(tmp_path, result | change)
+
+
+@pytest.mark.parametrize("ticks_per_ms", [1e-3, 1])
+def test_a_runs_send_times_give_the_unit_that_its_trace_leaves_open(run, ticks_per_ms):
+    rows = read_lines(run / "trace.jsonl")
+    for row in rows:
+        row["timestamp"] *= ticks_per_ms
+        del row["hash_ids"]
+    write_lines(run / "trace.jsonl", rows)
+    assert jaxsim.validate(run).bias.iloc[:, 1].abs().max() < 20  # It no longer shares its first block.
+
+
+def test_ordinary_files_that_were_misread(shared_data, tmp_path):
+    with pytest.raises(jaxsim.InputError, match="SGLang"):
+        jaxsim.validate(shared_data / "failing/sglang_result.jsonl", "h100")
+    for name, replicas in ("local_path", 1), ("own_metadata", 2):
+        rows = jaxsim.validate(shared_data / f"failing/{name}_result.json", "h100").rows.set_index("metric")
+        deployment = jaxsim.deploy("Qwen3-8B", "h100", replicas=replicas)
+        summary = jaxsim.simulate(deployment, jaxsim.generate(200, 1000, 200, 4.0)).summary
+        assert rows.predicted.mean_tpot_ms == pytest.approx(float(summary["mean_tpot_ms"]), rel=0.02)
+    command("validate", shared_data / "failing/digit_ids.csv", "--rows-out", tmp_path / "rows.csv")
+    assert set(pd.read_csv(tmp_path / "rows.csv").id) == {"2026_03_run_a"}

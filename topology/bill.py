@@ -4,6 +4,7 @@ import equinox as eqx
 import jax.numpy as jnp
 
 from jaxsim.errors import InputError
+from jaxsim.module import Module
 from jaxsim.topology import clos
 from jaxsim.topology.fabric import Fabric
 from jaxsim.topology.group import Values
@@ -12,7 +13,7 @@ from jaxsim.topology.link import as_float
 PRICED_BYTES_PER_S = 50e9  # Prices are for 400 Gb/s.
 
 
-class Prices(eqx.Module):
+class Prices(Module):
     """Each is for 400 Gb/s. The first four reproduce the Rail-only paper's savings; the rest are assumptions."""
 
     switch_port_usd: Values = eqx.field(converter=as_float, default=694.0)
@@ -39,7 +40,7 @@ def check_price(name: str, value: float) -> None:
         raise InputError(f"--{name.replace('_', '-')} is {value}; give a number from 0 to {most:,.0f}.")
 
 
-class Bill(eqx.Module):
+class Bill(Module):
     """Counts are whole numbers. `cost_usd` and `power_w` are the NIC network's alone, as the paper counts them."""
 
     tiers: Values

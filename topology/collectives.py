@@ -27,15 +27,20 @@ def collective_s(fabric: Fabric, kind: str, tensor_bytes: ArrayLike, group: Grou
     """
     if kind not in COLLECTIVES:
         raise InputError(f"Unknown collective {kind!r}. {suggest(kind, COLLECTIVES)}")
+    tensor_bytes = as_float(tensor_bytes)
     if kind == "all_to_all":
-        return _all_to_all_s(fabric, as_float(tensor_bytes), group)
-    if kind == "graph_all_reduce":
-        tensor_bytes, local = as_float(tensor_bytes), group.per_domain
-        own_s = _hb_latency_s(fabric, kind, local) + ring_share(kind, local) * _hb_tensor_s(
-            fabric, kind, tensor_bytes, local
-        )
-        return _blend(own_s, _ring_s(fabric, "all_reduce", tensor_bytes, group), _is_several(group.domains))
-    return _ring_s(fabric, kind, as_float(tensor_bytes), group)
+        time_s = _all_to_all_s(fabric, tensor_bytes, group)
+    elif kind == "graph_all_reduce":
+        own_s = _in_one_domain_s(fabric, kind, tensor_bytes, group.per_domain)
+        time_s = _blend(own_s, _ring_s(fabric, "all_reduce", tensor_bytes, group), _is_several(group.domains))
+    else:
+        time_s = _ring_s(fabric, kind, tensor_bytes, group)
+
+    def on_pcie_s() -> Values:
+        """The way to a NIC is the same link and the same bridges, so a group gains nothing by being spread."""
+        return jnp.maximum(time_s, fabric.is_on_pcie * _in_one_domain_s(fabric, kind, tensor_bytes, group.size))
+
+    return lax.cond(jnp.any(fabric.is_on_pcie), on_pcie_s, lambda: time_s)
 
 
 def send_s(
@@ -57,6 +62,7 @@ def send_s(
 
     def routed_s(forwarded: Values, leaving: Values) -> Values:
         nic_s = _nic_s(fabric, _ONE_SIDED if one_sided else "send_recv", message_bytes, leaving)
+        nic_s = jnp.maximum(nic_s, fabric.is_on_pcie * hb_s)
         forward_s = forwarded * hb_s
         overlap_s = fabric.pipelining * jnp.minimum(nic_s, forward_s)
         return fabric.nic.latency_s + forwarded * hb_latency_s + nic_s + forward_s - overlap_s
@@ -93,6 +99,10 @@ def dispatch_s(fabric: Fabric, token_bytes: ArrayLike, choices: ArrayLike, group
         return (1 + merged) * latency_s + _blend(hb_s + nic_s, jnp.maximum(hb_s, nic_s), overlap)
 
     return _best_route_s(fabric, routed_s, cross_rail, _leaving_for_all(fabric, group))
+
+
+def _in_one_domain_s(fabric: Fabric, kind: str, tensor_bytes: Values, gpus: Values) -> Values:
+    return _hb_latency_s(fabric, kind, gpus) + ring_share(kind, gpus) * _hb_tensor_s(fabric, kind, tensor_bytes, gpus)
 
 
 def _ring_s(fabric: Fabric, kind: str, tensor_bytes: Values, group: Group) -> Values:

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Int
 from jaxsim.costs.chosen_pack import Constant, pack_of
 from jaxsim.costs.pack import GpuPack
 from jaxsim.errors import InputError
+from jaxsim.module import Module
 from jaxsim.specs import Gpu, load_gpu, parse_bandwidth, parse_duration
 from jaxsim.specs.names import suggest
 from jaxsim.topology import clos
@@ -38,7 +39,7 @@ def _kind_index(kind: str | ArrayLike) -> Any:
     return np.asarray(FABRICS.index(kind))
 
 
-class Fabric(eqx.Module):
+class Fabric(Module):
     """Build it with `make_fabric`, and vary it with `dataclasses.replace`, which checks nothing and can be traced.
 
     Nothing is static: every kind, size and GPU shares one compilation, and can sit on a `vmap` axis.
@@ -60,6 +61,11 @@ class Fabric(eqx.Module):
 
     def is_kind(self, name: str) -> Values:
         return self.kind == FABRICS.index(name)
+
+    @property
+    def is_on_pcie(self) -> Values:
+        """Whether the HB link is the one that also leads to the NIC."""
+        return self.least_rating_bytes_per_s > 0
 
     @property
     def endpoints(self) -> Values:
@@ -92,6 +98,7 @@ class Fabric(eqx.Module):
             pipelining=as_float(0),
             hb_costs=dict.fromkeys(self.hb_costs, flat_cost()),
             nic_efficiency=dict.fromkeys(self.nic_efficiency, as_float(1)),
+            least_rating_bytes_per_s=as_float(0),
         )
 
 

@@ -8,12 +8,13 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxsim.errors import InputError
+from jaxsim.module import Module
 from jaxsim.topology.link import as_float
 
 Values = Float[Array, "*#designs"]
 
 
-class Group(eqx.Module):
+class Group(Module):
     """`per_domain` GPUs in each of `domains` HB domains. The numbers broadcast, may be traced and need not be whole.
 
     All GPUs of the cluster are taken to be in such groups, and busy at once.

@@ -3,16 +3,15 @@
 import functools
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxsim.costs.chosen_pack import Constant
-from jaxsim.costs.median_pack import MedianPack
 from jaxsim.costs.pack import COLLECTIVES, GpuPack
 from jaxsim.costs.pack.collective import ring_share
+from jaxsim.module import Module
 from jaxsim.topology.group import Values
 from jaxsim.topology.link import as_float
 
@@ -22,7 +21,7 @@ _BYTES = 2.0 ** np.arange(41)
 _FRACTION_BITS, _EXPONENT_BIAS = 52, 1023  # Of a float64.
 
 
-class HbCost(eqx.Module):
+class HbCost(Module):
     """Latency and efficiency inside one HB domain, at each power of two and linear between."""
 
     hops_by_gpus: Float[Array, " gpus"] = eqx.field(converter=as_float)
@@ -44,12 +43,8 @@ class HbCost(eqx.Module):
 
 @functools.lru_cache(maxsize=64)
 def tabulated(source: Constant) -> dict[str, HbCost]:
-    """Each of a pack's collectives. For the median of several packs, the median of their tables."""
-    packs = source.pack.members if isinstance(source.pack, MedianPack) else (source.pack,)
-    return {
-        kind: jax.tree.map(lambda *tables: np.median(tables, axis=0), *(_table(pack, kind) for pack in packs))
-        for kind in COLLECTIVES
-    }
+    """Each of a pack's collectives."""
+    return {kind: _table(source.pack, kind) for kind in COLLECTIVES}
 
 
 def _table(pack: GpuPack, kind: str) -> HbCost:

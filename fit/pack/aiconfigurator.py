@@ -120,11 +120,11 @@ def _moe(file: _Columns) -> Converted:
 
 
 def _collectives(file: _Columns) -> Converted:
-    raw, is_vllm = file.raw, "backend" in file.raw
-    element_bytes = raw["allreduce_dtype" if is_vllm else "nccl_dtype"].map(_ELEMENT_BYTES)
+    raw, is_engines_own = file.raw, "allreduce_dtype" in file.raw
+    element_bytes = raw["allreduce_dtype" if is_engines_own else "nccl_dtype"].map(_ELEMENT_BYTES)
     rows = pd.DataFrame({"gpus": file.count("num_gpus"), "bytes": file.count("message_size") * element_bytes})
-    rows["kind"] = "graph_all_reduce" if is_vllm else raw["op_name"].replace("alltoall", "all_to_all")
-    if is_vllm:
+    rows["kind"] = "graph_all_reduce" if is_engines_own else raw["op_name"].replace("alltoall", "all_to_all")
+    if "backend" in raw:  # TensorRT-LLM's files have only rows under a graph.
         return rows, {"not under a CUDA graph": raw["backend"] != "vllm_graph"}
     return rows, {"a sum of 8-bit integers": rows.kind.str.contains("reduce") & (element_bytes == 1)}
 

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from jaxsim.costs import Provenance
+from jaxsim.costs.median_pack import MedianPack
 from jaxsim.costs.pack import (
     COLLECTIVES,
     OPERATORS,
@@ -52,7 +53,9 @@ def fit_pack(
     record = PackRecord(provenance, {})
     pack = GpuPack(spec, {}, {}, record)
     if base_pack is not None:
-        provenance.notes.append(f"What was not measured comes from the {base_pack.spec.name} pack.")
+        base = "median of the built-in packs" if isinstance(base_pack, MedianPack) else f"{base_pack.spec.name} pack"
+        provenance.notes.append(f"What was not measured comes from the {base}.")
+        spec = dataclasses.replace(spec, family=spec.family or base_pack.spec.family)
         pack = dataclasses.replace(base_pack, spec=spec, record=record)
 
     for part, rows in measured.items():

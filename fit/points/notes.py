@@ -16,7 +16,11 @@ def points_notes(table: pd.DataFrame) -> list[str]:
             f"The shipped packs were fitted to {seen:,} of these {len(table):,} rows, so their errors here flatter "
             f"them. With each deployment held out, the median is {tpot}% for TPOT and {ttft}% for TTFT."
         )
-    assumed = ["lengths spread over 80 to 100% of the nominal ones", "no prefix caching"]
+    table = table[table.refusal == ""]
+    if unknown := int((~table.records_layout).sum()):
+        notes.append(f"{unknown:,} rows record no layout, and are taken as one GPU. Give them a tensor_parallel_size.")
+    assumed = ["lengths spread over 80 to 100% of the nominal ones"] * bool(table.min_length_ratio.isna().any())
+    assumed += ["no prefix caching"]
     assumed += ["ten prompts for each client"] * bool((table.num_prompts == 0).any())
     assumed += ["an FP8 KV cache where the GPU multiplies in 8 bits or fewer"] * bool(
         (table.kv_cache_dtype == "").any()

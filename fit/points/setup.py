@@ -45,19 +45,25 @@ def set_up_points(table: pd.DataFrame, costs: Costs | None = None, **settings: A
     `costs` stand for the rows on their GPU, and the other rows are refused. `settings` go to `deploy`.
     """
     prompts = table.num_prompts.where(table.num_prompts > 0, _PROMPTS_A_CLIENT * table.max_concurrency)
-    padded = bucket(int(prompts[prompts <= _MOST_PROMPTS].to_numpy().max(initial=1)))
+    padded = bucket(int(prompts[(prompts <= _MOST_PROMPTS) & (table.refusal == "")].to_numpy().max(initial=1)))
     deployment_of = functools.cache(functools.partial(_deployment, costs, settings))
     workload_of = functools.cache(functools.partial(_workload, padded))
-    servers = table[[*DEPLOYMENT, "kv_cache_dtype", "max_num_seqs", "max_num_batched_tokens"]]
-    servers = servers.assign(is_old=table.engine_version.map(_is_old))
+    servers = table[[*DEPLOYMENT, "kv_cache_dtype", "max_num_seqs", "max_num_batched_tokens", "replicas"]]
+    servers = servers.assign(
+        is_old=table.engine_version.map(_is_old), gpu_memory_utilization=table.gpu_memory_utilization.fillna(0)
+    )
+    loads = table[list(LOAD)].itertuples(index=False)
+    shortest_shares = table.min_length_ratio.fillna(_SHORTEST_SHARE)
     points = []
-    for name, server, load, count in zip(
-        table.id, servers.itertuples(index=False), table[list(LOAD)].itertuples(index=False), prompts, strict=True
+    for name, refusal, server, load, count, shortest in zip(
+        table.id, table.refusal, servers.itertuples(index=False), loads, prompts, shortest_shares, strict=True
     ):
         try:
+            if refusal:
+                raise InputError(refusal)
             deployment = _with_room(functools.partial(deployment_of, server), *load)
             groups = deployment.shard.server_groups + (OLD_ENGINE,) * bool(server.is_old)
-            points.append(Point(name, deployment, workload_of(count, *load), count, groups=groups))
+            points.append(Point(name, deployment, workload_of(count, shortest, *load), count, groups=groups))
         except InputError as error:
             points.append(Point(name, None, None, reason=str(error)))
     return points
@@ -80,7 +86,7 @@ def _with_room(deployment_of: Callable[..., Deployment], input_len: int, output_
             continue
         scheduler = roomiest.scheduler
         cached_tokens = int(scheduler.usable_blocks()) * scheduler.block_size
-        if cached_tokens * roomiest.parallelism.data >= tokens * min(clients, _FEWEST_RUNNING):
+        if cached_tokens * roomiest.parallelism.data * roomiest.replicas >= tokens * min(clients, _FEWEST_RUNNING):
             break
     assert roomiest is not None
     if tokens > (most := min(cached_tokens, scheduler.max_model_len)):
@@ -94,7 +100,8 @@ def _deployment(
     gpu, model = _load_gpu(server.gpu), _load_model(server.model).quantized(server.quantization or None)
     if costs is not None and costs.gpu.name != gpu.name:
         raise InputError(f"The costs are for {costs.gpu.name}, and this row ran on {gpu.name}.")
-    if model.expert_precision == "nvfp4":  # Published checkpoints mostly keep the attention in 16 bits.
+    # Published checkpoints mostly keep the attention in 16 bits.
+    if model.experts and model.precisions == {"nvfp4"} and server.quantization:
         model = dataclasses.replace(model, precision="bf16")
     assumed = {
         "costs" if costs else "gpu": costs or gpu,
@@ -103,6 +110,8 @@ def _deployment(
         "kv_cache_dtype": server.kv_cache_dtype or _assumed_kv_cache_dtype(model, gpu),
         "max_num_seqs": server.max_num_seqs or min(sequences, default_limits(gpu)[1]) or None,
         "max_num_batched_tokens": server.max_num_batched_tokens or None,
+        "gpu_memory_utilization": server.gpu_memory_utilization or _MEMORY_UTILIZATIONS[0],
+        "replicas": server.replicas or 1,
         "enable_prefix_caching": False,
     }
     deployment = deploy(model, **(assumed | memory | settings))
@@ -118,18 +127,22 @@ def _assumed_kv_cache_dtype(model: ModelShape, gpu: Gpu) -> str:
     return "fp8" if is_narrow and gpu.fp8_flops_per_s > 0 else "auto"
 
 
-def _workload(padded: int, prompts: int, input_len: int, output_len: int, max_concurrency: int) -> Workload:
+def _workload(
+    padded: int, prompts: int, shortest_share: float, input_len: int, output_len: int, max_concurrency: int
+) -> Workload:
     if prompts > _MOST_PROMPTS:
         raise InputError(f"A row may have at most {_MOST_PROMPTS:,} prompts, not {prompts:,}. Give it num_prompts.")
     random = np.random.default_rng(0)
-    inputs, outputs = (np.pad(_lengths(random, n, prompts), (0, padded - prompts)) for n in (input_len, output_len))
+    inputs, outputs = (
+        np.pad(_lengths(random, n, shortest_share, prompts), (0, padded - prompts)) for n in (input_len, output_len)
+    )
     return make_workload(np.zeros(padded), inputs, outputs, max_concurrency=max_concurrency)
 
 
-def _lengths(random: np.random.Generator, nominal: int, count: int) -> Int[np.ndarray, " count"]:
+def _lengths(random: np.random.Generator, nominal: int, shortest_share: float, count: int) -> Int[np.ndarray, " count"]:
     """Evenly spread and then shuffled, so that a short run's mean length owes nothing to luck."""
-    shares = _SHORTEST_SHARE + (1 - _SHORTEST_SHARE) * (random.permutation(count) + 0.5) / count
-    return np.rint(nominal * shares).astype(np.int64)
+    shares = shortest_share + (1 - shortest_share) * (random.permutation(count) + 0.5) / count
+    return np.rint(nominal * shares).clip(min=1).astype(np.int64)
 
 
 _load_gpu, _load_model = functools.cache(load_gpu), functools.cache(load_model)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 
-from jaxsim.costs.servers import EVERY_HOST, MEASURED_FAMILIES, MEASURED_KERNELS, MLA, OLD_ENGINE, QUANTISED_EXPERTS
+from jaxsim.costs.servers import EVERY_HOST, EXPERTS, MEASURED_FAMILIES, MEASURED_KERNELS, MLA, OLD_ENGINE
 from jaxsim.fit.calibration import Term
 
 # Where the fit starts, and the prior's mean. The first is a floor, which has no slope at 0.
@@ -26,7 +26,7 @@ _SPREADS = {
         MEASURED_FAMILIES, {"eager_layer_s": 1e-4} | dict.fromkeys(_ATTENTION, 0.2) | dict.fromkeys(_ALL_REDUCE, 0.3)
     ),
     MLA: {"attention_launch": 0.7},  # Its profiles ran the block's norms and RoPE unfused.
-    QUANTISED_EXPERTS: {"moe": 0.2, "large_moe": 0.4},
+    EXPERTS: {"moe": 0.2, "large_moe": 0.4},
     OLD_ENGINE: {"moe_launch": 1.5},
     "KV": {"decode_attention": 0.15},
     "GEMM": {"dense": 0.05, "large_dense": 0.2},

@@ -47,7 +47,9 @@ def bench_run(result: BenchResult, name: str, source: str, range_ratio: float = 
     if not knows_arrivals:
         notes.append("Send times were not saved, so they are drawn at the run's rate. Tails depend on the draw.")
         if result.get("ramp_up_strategy"):
-            refusal = "A rate that ramps up is modelled only from its start_times. Measure with --save-detailed."
+            refusal = (
+                refusal or "A rate that ramps up is modelled only from its start_times. Measure with --save-detailed."
+            )
 
     listed = {} if requests is None else statistics_ms(requests.samples_s(), [*STATISTICS, *result])
     statistics = {}
@@ -64,7 +66,8 @@ def bench_run(result: BenchResult, name: str, source: str, range_ratio: float = 
         raise InputError(f"{source} has no measured latency or throughput, such as mean_ttft_ms. Leave it out.")
     is_paired = requests is not None and knows_arrivals and result.get("start_times") is not None
     measured, load = Measurement(statistics, requests, is_paired), (len(workload) + failed, rate, burstiness, places)
-    return Run(name, settings, workload, load, measured, text_in(result, "cell", source), tuple(notes), refusal)
+    gpus = int(_number(result, "num_gpus", source, 0.0)) or None
+    return Run(name, settings, workload, load, measured, text_in(result, "cell", source), tuple(notes), refusal, gpus)
 
 
 def _number(result: BenchResult, key: str, source: str, default: float | None = None) -> float:

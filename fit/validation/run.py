@@ -101,3 +101,4 @@ class Run(NamedTuple):
     cell: str | None = None  # A name that the run recorded, which overrides that rule.
     notes: tuple[str, ...] = ()
     refusal: str = ""  # What it used that is not modelled.
+    gpus: int | None = None  # How many it recorded in all.

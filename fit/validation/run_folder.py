@@ -12,12 +12,15 @@ import numpy as np
 from jaxsim.errors import InputError
 from jaxsim.files import read_json, read_json_objects
 from jaxsim.fit.validation.run import Measurement, Requests, Run
-from jaxsim.fit.validation.settings import refusal_of, settings_in, text_in
+from jaxsim.fit.validation.settings import records_layout, refusal_of, settings_in, text_in
 from jaxsim.workload import Workload, read_trace
+from jaxsim.workload.trace_columns import TICKS_PER_S
+from jaxsim.workload.trace_table import UnknownTimeUnitError
 
 FILES = ("meta.json", "trace.jsonl", "requests.jsonl")
 _TIMES = ("arrival_time", "queued_ts", "scheduled_ts", "first_token_ts", "last_token_ts")
 _LAST_NUMBER = re.compile(r"(?:.*\D)?(\d{1,12})", re.DOTALL)
+_SEND_SLACK = 10  # Far more than a client lags by, and far less than lies between two units.
 _LONGEST_TTFT_S = 86_400
 
 
@@ -27,13 +30,14 @@ def read_run_folder(folder: Path, name: str) -> Run:
     engine, cache = _section(meta, source, "engine_kwargs"), _section(meta, source, "kv_cache")
     record = _section(meta, source, "resolved_config", "scheduler_config") | cache | engine
     settings = settings_in({"num_gpu_blocks_override": cache.get("num_gpu_blocks")} | record, source)
+    if engine and not records_layout(settings):  # These are the server's own arguments, so it had vLLM's default.
+        settings["tensor_parallel_size"] = 1
     names = {
         "model": text_in(meta, "model", source) or text_in(engine, "model", source),
         "gpu": text_in(meta, "gpu", source) or text_in(_section(meta, source, "hardware"), "device_name", source),
     }
     settings |= {key: value for key, value in names.items() if value}
-    workload = read_trace(trace_path)
-    requests = _read_requests(requests_path, workload)
+    workload, requests = _read_load(trace_path, requests_path)
     digest = hashlib.sha256(b"".join(np.asarray(column).tobytes() for column in jax.tree.leaves(workload)))
     notes: tuple[str, ...] = ()
     if (finished := np.count_nonzero(~np.isnan(requests.finish_s))) < len(workload):
@@ -42,7 +46,7 @@ def read_run_folder(folder: Path, name: str) -> Run:
             "statistic is over the requests that have it measured.",
         )
     measured, cell = Measurement.of(requests), text_in(meta, "cell", source)
-    return Run(name, settings, workload, (digest.hexdigest(),), measured, cell, notes, refusal_of(record))
+    return Run(name, settings, workload, (digest.hexdigest(),), measured, cell, notes, refusal_of(meta | record))
 
 
 def _section(document: Any, source: str, *keys: str) -> dict[str, Any]:
@@ -52,6 +56,26 @@ def _section(document: Any, source: str, *keys: str) -> dict[str, Any]:
         if key is not None:
             document = document.get(key) or {}
     return {key: value for key, value in document.items() if value is not None}
+
+
+def _read_load(trace_path: Path, requests_path: Path) -> tuple[Workload, Requests]:
+    """Where the trace leaves its unit of time open, the times at which its requests were sent settle it."""
+    try:
+        workload = read_trace(trace_path)
+    except UnknownTimeUnitError:
+        in_ticks = read_trace(trace_path, time_unit="s")
+    else:
+        return workload, _read_requests(requests_path, workload)
+    requests = _read_requests(requests_path, in_ticks)
+    is_sent = ~np.isnan(requests.sent_s)
+    span_s, span_ticks = np.ptp(requests.sent_s[is_sent]), np.ptp(np.asarray(in_ticks.arrival_s)[is_sent])
+    for unit, ticks in TICKS_PER_S.items():
+        if span_s / _SEND_SLACK < span_ticks / ticks < span_s * _SEND_SLACK:
+            return read_trace(trace_path, time_unit=unit), requests
+    raise InputError(
+        f"{trace_path} does not say in what unit its times are, and none agrees with the times in "
+        f"{requests_path.name}. Name the unit in the column, as in timestamp_ms."
+    )
 
 
 def _read_requests(path: Path, workload: Workload) -> Requests:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from jaxsim.errors import InputError
+from jaxsim.fit.engines import engine_refusal, named_engine
 from jaxsim.serving import deploy
 from jaxsim.serving.disaggregation import PREFIXES
 from jaxsim.serving.flags import POOL_FLAGS
@@ -19,18 +20,42 @@ _NOT_MODELLED = {
     "kv_offloading_size": "KV offloading",
     "kv_transfer_config": "a KV connector",
 }
+_SHORT_NAMES = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size", "dp": "data_parallel_size"}
+_SGLANG_KEYS = ("mean_e2e_latency_ms", "server_info")  # Only its own client writes them.
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
 def settings_in(record: Mapping[str, Any], source: str) -> dict[str, Any]:
     """The entries that are named as `deploy`'s arguments. `--metadata` leaves its values as text."""
     parameters = inspect.signature(deploy).parameters
-    named = {key.lower().replace("-", "_"): value for key, value in record.items() if value is not None}
-    return {
+    named = {_flag_name(key): value for key, value in record.items() if value is not None}
+    settings = {
         name: _typed(value, parameters[plain].annotation, f"{source}: {name}")
         for name, value in named.items()
         if (plain := _of_a_pool(name)) in parameters and plain not in _NOT_FROM_FILES
     }
+    return _without_empty_pool(settings)
+
+
+def _flag_name(key: str) -> str:
+    name = key.lower().replace("-", "_")
+    plain = _of_a_pool(name)
+    return name.removesuffix(plain) + _SHORT_NAMES.get(plain.removesuffix("_size"), plain)
+
+
+def _without_empty_pool(settings: dict[str, Any]) -> dict[str, Any]:
+    """Some harnesses record servers that do both as one pool, beside another of no replicas."""
+    for empty, other in PREFIXES, PREFIXES[::-1]:
+        if settings.get(f"{empty}replicas") == 0:
+            plain = {name: value for name, value in settings.items() if not name.startswith(PREFIXES)}
+            return plain | {
+                name.removeprefix(other): value for name, value in settings.items() if name.startswith(other)
+            }
+    return settings
+
+
+def records_layout(settings: Mapping[str, Any]) -> bool:
+    return any(name.endswith("_parallel_size") for name in settings)
 
 
 def _of_a_pool(name: str) -> str:
@@ -59,12 +84,22 @@ def _typed(value: Any, annotation: Any, where: str) -> Any:
 
 
 def refusal_of(record: Mapping[str, Any]) -> str:
+    """What the server used that is not modelled, or nothing."""
+    if refusal := engine_refusal(_engine_of(record)):
+        return refusal
     used = [feature for key, feature in _NOT_MODELLED.items() if record.get(key)]
     if (policy := record.get("policy") or record.get("scheduling_policy")) not in (None, "fcfs"):
         used.append(f"the {policy} scheduling policy")
     if record.get("dtype") in ("float", "float32"):
         used.append("32-bit weights")
     return f"The server used what is not modelled: {', '.join(used)}." if used else ""
+
+
+def _engine_of(record: Mapping[str, Any]) -> str:
+    """A `backend` is the client's protocol, such as openai, and only some name an engine."""
+    backend = str(record.get("backend") or record.get("endpoint_type") or "")
+    by_client = "sglang" if "vllm" not in backend and any(key in record for key in _SGLANG_KEYS) else ""
+    return str(record.get("engine") or record.get("framework") or named_engine(backend) or by_client)
 
 
 def text_in(record: Mapping[str, Any], key: str, source: str) -> str | None:

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,14 @@ from jaxsim.costs import Costs
 from jaxsim.errors import InputError
 from jaxsim.fit.devices import check_same_gpu, named_gpu, recognise
 from jaxsim.fit.validation.run import LATENCY_KEY, Measurement, Requests, Run, statistics_ms
+from jaxsim.fit.validation.settings import records_layout
 from jaxsim.serving import Deployment, Disaggregated, Failure, Result
 from jaxsim.serving.flags import deployment_of
-from jaxsim.specs import Gpu
+from jaxsim.specs import BYTES_PER_ELEMENT, Gpu, ModelShape, load_model
 from jaxsim.workload import Workload
 
 _LIKE_LENGTHS = 0.1
+_NO_LAYOUT = "No layout was recorded, so each server is taken as one GPU. If it had more, give --tensor-parallel-size."
 
 
 class Trial(NamedTuple):
@@ -76,12 +79,53 @@ def set_up_trials(
                 notes.append((run.id, f"No GPU was recorded, so it is taken as {chosen['gpu'].name} from the name."))
             if "model" not in chosen:
                 raise InputError("No model was recorded. Give --model.")
+            if "model" not in settings and (known := _known_model(chosen["model"])) != chosen["model"]:
+                notes.append((run.id, f"{chosen['model']} is not on this machine, so it is taken as {known}."))
+                chosen["model"] = known
             if (key := repr([sorted(run.settings.items()), chosen["gpu"]])) not in deployments:
                 deployments[key] = deployment_of(**chosen)
+            _check_layout(run, deployments[key], records_layout(chosen))
+            if not records_layout(chosen) and run.gpus is None:
+                notes.insert(0, (run.id, _NO_LAYOUT))
             trials.append(Trial(run.id, cell, deployments[key], run.workload, run.measured))
         except InputError as error:
             trials.append(Trial(run.id, cell, None, run.workload, run.measured, str(error)))
     return trials, _gathered(notes)
+
+
+def _known_model(recorded: str) -> str:
+    """A server's local path stands for the built-in model that it is named after, unless it is here too."""
+    path = PurePosixPath(recorded)
+    if Path(recorded).exists() or not (recorded.startswith(("/", ".", "~")) or len(path.parts) > 2):
+        return recorded
+    # Hugging Face's cache has models--PUBLISHER--NAME/snapshots/HASH.
+    cached = [part for part in path.parts if part.startswith("models--")]
+    name = (cached or [path.name])[-1].rpartition("--")[2]
+    try:
+        return load_model(name).name
+    except InputError:
+        raise InputError(f"The model was recorded as {recorded}, which is not on this machine. Give --model.") from None
+
+
+def _check_layout(run: Run, deployment: Deployment | Disaggregated, is_given: bool) -> None:
+    """Refuse a layout that the run's own record rules out."""
+    remedy = "Give the server's --tensor-parallel-size, with any other parallel sizes and --replicas."
+    if run.gpus not in (None, deployment.gpus):
+        raise InputError(f"It recorded {run.gpus:,} GPUs, and its layout has {deployment.gpus:,}. {remedy}")
+    model, gpu = deployment.pools[-1].model, deployment.pools[-1].hardware.gpu
+    tpot_ms = run.measured.statistics.get("mean_tpot_ms")
+    if not is_given and tpot_ms and gpu.has_spec_sheet:
+        read_bytes = model.weight_bytes(experts=model.experts_per_token) - _embedding_bytes(model)
+        if tpot_ms < (least_ms := 1e3 * read_bytes / gpu.memory_bandwidth_bytes_per_s):
+            raise InputError(
+                f"No layout was recorded, and it was not one {gpu.name}: reading the weights there takes "
+                f"{least_ms:.1f} ms a token, and it measured {tpot_ms:.1f}. {remedy}"
+            )
+
+
+def _embedding_bytes(model: ModelShape) -> int:
+    """A step only looks a few of its rows up, unless it is also the head."""
+    return 0 if model.tied_embeddings else model.vocab_size * model.hidden_size * BYTES_PER_ELEMENT
 
 
 def _hardware(run: Run, gpu: Gpu | None, costs: Costs | None) -> dict[str, Any]:

@@ -2,16 +2,14 @@
 
 import gc
 import importlib
-import os
 import sys
-from pathlib import Path
 from typing import Any
 
 import typer
 from typer.core import TyperGroup
 
 from jaxsim import jax_settings
-from jaxsim.cli import results, status
+from jaxsim.cli import process, results, status
 from jaxsim.cli.interrupt import stopping_at_once
 from jaxsim.errors import InputError
 
@@ -53,9 +51,9 @@ for _name, _summary in COMMANDS.items():
 
 def main() -> None:
     gc.set_threshold(100_000)  # A command is short, and spends most of its time importing and tracing.
-    jax_settings.configure_jax(_for_a_short_process)
+    jax_settings.configure_jax(process.configure)
     try:
-        with stopping_at_once():
+        with stopping_at_once(), process.mending_cache():
             app()
     except (InputError, OSError) as error:
         typer.echo(f"Error: {error}", err=True)
@@ -64,17 +62,3 @@ def main() -> None:
         sys.exit("Error: this machine has too little memory. Give fewer requests or designs.")
     finally:
         gc.freeze()  # So that the exit does not collect what it is about to drop.
-
-
-def _for_a_short_process(config: Any) -> None:
-    """Compiling takes longer than simulating, so keep the results, in the user's own cache if there is one."""
-    if config.values["jax_compilation_cache_dir"] is None:
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        config.update("jax_compilation_cache_dir", str(caches / "jaxsim"))
-    folder = config.values["jax_compilation_cache_dir"]
-    if folder and "://" not in folder and config.values["jax_enable_compilation_cache"]:
-        jax_settings.program_folder = Path(folder) / "programs"
-    config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    config.update("jax_traceback_in_locations_limit", 0)
-    jax_settings.use_quicker_compiler()
-    gc.freeze()

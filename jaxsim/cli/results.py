@@ -31,10 +31,12 @@ def noting() -> Iterator[None]:
         else:
             show(message, *where)
 
-    _notes.clear()
     with warnings.catch_warnings(action="always", category=InputNote):
         warnings.showwarning = keep  # type: ignore[assignment]
-        yield
+        try:
+            yield
+        finally:
+            _notes.clear()
 
 
 def deliver(report: "Report", as_json: bool, page: Path | None, written: Sequence[Path | None] = ()) -> None:

@@ -16,7 +16,7 @@ STEP = panel(
     Flag(
         "quantization",
         str,
-        "bf16, fp8, fp8_block, nvfp4, mxfp4, int4. By default, the config's.",
+        "bf16, fp8, fp8_block, fp8_w8a16, nvfp4, nvfp4_w4a16, mxfp4, int4. By default, the config's.",
         ("--quantization", "-q"),
     ),
     Flag("kv_cache_dtype", str, "auto (the default), bfloat16 or fp8."),
@@ -39,7 +39,7 @@ SCHEDULER = panel(
     _ENGINE,
     Flag("max_num_seqs", int, "Running requests. By default, vLLM's for the GPU."),
     Flag("max_num_batched_tokens", int, "Tokens a step. By default, vLLM's for the GPU."),
-    Flag("max_model_len", int, "Prompt and output tokens. By default, the model's."),
+    Flag("max_model_len", int, "Prompt and output tokens. By default, the model's, or the longest that fits."),
     Flag("block_size", int, "Tokens in a KV block. By default 16."),
     Flag("gpu_memory_utilization", float, "The fraction of memory that vLLM may use. By default 0.9."),
     Flag("num_gpu_blocks_override", int, "KV blocks. By default, what memory holds."),
@@ -73,7 +73,7 @@ SWITCHES = panel(
 _PRICES = "Prices. The network's are for 400 Gb/s"
 GPU_PRICES = panel(
     _PRICES,
-    Flag("gpu_usd_per_hour", float, "For a GPU with its host, without the network. The default is an assumption."),
+    Flag("gpu_usd_per_hour", float, "For a GPU with its host, without the network. Assumed for a built-in one."),
     Flag("gpu_power_w", float, "What a GPU draws. By default, its rating."),
 )
 AMORTIZATION = panel(_PRICES, Flag("amortization_years", float, "To write the network off. By default 4, assumed."))

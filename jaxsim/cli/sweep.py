@@ -1,12 +1,13 @@
 """`jaxsim sweep`."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import jaxsim
-from jaxsim.cli import options, status
+from jaxsim.cli import options, process, status
 from jaxsim.cli.results import deliver
 from jaxsim.errors import InputError
 from jaxsim.files import check_outputs
@@ -26,6 +27,7 @@ def sweep(
     samples: Annotated[int | None, typer.Option(help="Draw this many random designs, and not the whole grid.")] = None,
     sample_seed: Annotated[int, typer.Option(help="Of the samples.")] = 0,
     restart: Annotated[bool, typer.Option("--restart", help="Discard an unfinished sweep of this output.")] = False,
+    accelerator: Annotated[bool, typer.Option("--accelerator", help="Run on JAX's GPUs, not on the cores.")] = False,
     coordinator_address: Annotated[str | None, _hosts("HOST:PORT, where process 0 listens.")] = None,
     num_processes: Annotated[int | None, _hosts("How many there are.")] = None,
     process_id: Annotated[int | None, _hosts("Which this is, from 0. Process 0 writes and prints.")] = None,
@@ -39,6 +41,8 @@ def sweep(
 
     if top < 0:
         raise InputError(f"--top is {top}; give 0 or more.")
+    if accelerator:
+        process.allow_accelerators()
     if (coordinator_address, num_processes, process_id) != (None, None, None):
         status.update("Waiting for the other processes")
         join_hosts(coordinator_address, num_processes, process_id)
@@ -52,9 +56,10 @@ def sweep(
         return described
 
     described = together(checked_study)
-    table = jaxsim.sweep(
-        described, output, samples=samples, sample_seed=sample_seed, restart=restart, progress=status.update
-    )
+    with jaxsim.on_accelerator() if accelerator else contextlib.nullcontext():
+        table = jaxsim.sweep(
+            described, output, samples=samples, sample_seed=sample_seed, restart=restart, progress=status.update
+        )
     if not process_id:
         deliver(
             jaxsim.report.sweep_report(described, table, top, output, with_rows=as_json and not output), as_json, report

@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple, TypeVar
 
-import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxsim.costs.monotone import Basis, Knots, MonotoneCost, Seconds, Sizes, join, knots_field, overshoot, ramps
 from jaxsim.costs.prefill import PrefillAttention
+from jaxsim.module import Module
 
 _Context = TypeVar("_Context", np.ndarray, Array)
 
@@ -96,7 +96,7 @@ class AttentionWork(NamedTuple):
     context_max: Sizes
 
 
-class AttentionCost(eqx.Module):
+class AttentionCost(Module):
     """One layer on one GPU. A mixed step never costs less than either of its parts. None was not measured."""
 
     prefill: PrefillAttention | None = None

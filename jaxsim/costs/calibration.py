@@ -8,6 +8,7 @@ import equinox as eqx
 from jaxtyping import ArrayLike, Float
 
 from jaxsim.costs.numbers import as_float
+from jaxsim.module import Module
 
 LARGE_STEP_TOKENS = 256  # About where arithmetic takes over from reading the weights.
 # Only a table of many deployments and loads can tell these from their families' multipliers.
@@ -17,7 +18,7 @@ REGIME_FIELDS = (
 )
 
 
-class Calibration(eqx.Module):
+class Calibration(Module):
     """Multipliers on the time of each family of operators, and times on the host. The default changes nothing.
 
     The derivative with respect to a multiplier, at 1, is that family's effect.

@@ -1,7 +1,8 @@
 """Everything in one cost file."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+import math
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -60,6 +61,16 @@ class Costs:
         """Whether kernels were measured for `model`, which may differ from the profiled one in depth and length."""
         same_kernels = self.model is not None and self.model.kernel_shape == model.kernel_shape
         return same_kernels and tensor_parallel_size in self.by_degree
+
+    def nearest_degree(self, model: ModelShape, tensor_parallel_size: int) -> int | None:
+        """The profiled size to scale from, if `model` differs from the profiled one at most in its precisions."""
+
+        def shape(model: ModelShape) -> dict[str, Any]:
+            return replace(model.in_precision("bf16"), kv_precision="bf16").kernel_shape
+
+        if self.model is None or shape(self.model) != shape(model):
+            return None
+        return min(self.by_degree, key=lambda degree: abs(math.log(degree / tensor_parallel_size)))
 
     def kernels(self, model: ModelShape, tensor_parallel_size: int) -> KernelCosts:
         """What was measured for `model`. A file without a pack of its own refuses what it does not cover."""

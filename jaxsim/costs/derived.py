@@ -13,6 +13,7 @@ from jaxsim.costs.attention import SPILL_TOKENS
 from jaxsim.costs.monotone import Seconds, Sizes, ramps
 from jaxsim.costs.numbers import as_float, library, stack
 from jaxsim.costs.pack import AttentionShape
+from jaxsim.module import Module
 from jaxsim.specs import BYTES_PER_ELEMENT
 
 DERIVED_TERMS_FILE = Path(__file__).parent / "builtin" / "derived.json"
@@ -60,7 +61,7 @@ class Decodes(Protocol):
         """The constant, then the factors of the first few `context_terms`."""
 
 
-class UnequalDecodes(eqx.Module):
+class UnequalDecodes(Module):
     """Moves part of the time from the sum of the contexts to the longest. Equal contexts cost what they did."""
 
     equal: Decodes
@@ -74,7 +75,7 @@ class UnequalDecodes(eqx.Module):
         return stack([constant_s, per_sum - moved, per_max + moved * decodes], axis=-1)
 
 
-class UnpackedMixed(eqx.Module):
+class UnpackedMixed(Module):
     """A mixed step in FlashAttention 2, which packs the heads of a group together only if every query is a decode."""
 
     shape: AttentionShape = eqx.field(static=True)
@@ -100,7 +101,7 @@ class UnpackedMixed(eqx.Module):
         return stack([empty_tiles_s, np.ones(prefill_tokens.shape)], axis=-1)
 
 
-class SeparateMixed(eqx.Module):
+class SeparateMixed(Module):
     """A mixed step that costs the sum of its parts, as when decodes have a kernel or tiles of their own."""
 
     decode: Decodes

@@ -7,6 +7,7 @@ import equinox as eqx
 from jaxsim.costs.attention import AttentionCost
 from jaxsim.costs.curve import Curve
 from jaxsim.costs.moe import MoeCost
+from jaxsim.module import Module
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class MeasuredRange:
     unequal_contexts: bool = False
 
 
-class KernelCosts(eqx.Module):
+class KernelCosts(Module):
     """Seconds on one GPU, without collectives. Every leaf is a float array that can be differentiated.
 
     A family that is None was not measured, and comes from the GPU's pack. So `KernelCosts()` is the pack alone.

@@ -1,5 +1,6 @@
 """A stand-in for a GPU whose family has no pack."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection
 
@@ -9,37 +10,56 @@ from jaxsim.costs.numbers import library, stack
 from jaxsim.costs.pack import PACK_FAMILIES, AttentionShape, GpuPack, MlaShape, SpecSheet, load_pack, nearest_pack
 from jaxsim.costs.pack.shape import Shape
 from jaxsim.costs.pack.work import Times
+from jaxsim.specs.gpu import FASTEST_PCIE_BYTES_PER_S
 
 
 class MedianPack(GpuPack):
     """Each operator takes the median of its times in `members`, all scaled to `spec`.
 
     Every family has some kernel that is several times slower than elsewhere, and the median leaves those out. It keeps
-    times monotone and above the roofline. The inherited fields are the nearest member's.
+    times monotone and above the roofline. The inherited fields are the nearest member's, under any that were fitted on
+    the GPU itself, which take the median's place. Collectives are those of the nearest member with its kind of link.
     """
 
     members: tuple[GpuPack, ...]
 
     def time_s(self, operator: str, shape: Shape, *sizes: ArrayLike) -> Times:
-        return self._median(lambda pack: pack.time_s(operator, shape, *sizes))
+        return self.over_members(operator, shape, lambda pack: pack.time_s(operator, shape, *sizes))
 
     def decode_coefficients(self, shape: AttentionShape | MlaShape, decodes: ArrayLike) -> Times:
-        return self._median(lambda pack: pack.decode_coefficients(shape, decodes))
+        operator = "mla_decode" if isinstance(shape, MlaShape) else "decode"
+        return self.over_members(operator, shape, lambda pack: pack.decode_coefficients(shape, decodes))
 
-    def collective_s(self, kind: str, tensor_bytes: ArrayLike, gpus: int) -> Times:
-        return self._median(lambda pack: pack.collective_s(kind, tensor_bytes, gpus))
-
-    def _median(self, times_s: Callable[[GpuPack], Times]) -> Times:
+    def over_members(self, operator: str, shape: Shape, times_s: Callable[[GpuPack], Times]) -> Times:
+        if self.kernel(operator, shape)[0].gpu not in PACK_FAMILIES:
+            return times_s(self.alone())
         each_s = stack([times_s(member.scaled_to(self.spec)) for member in self.members])
         return library(each_s).median(each_s, axis=0)
+
+    def alone(self) -> GpuPack:
+        """Its own fields, without the members."""
+        return GpuPack(self.spec, self.corrections, self.collectives, self.record)
 
 
 def median_pack(spec: SpecSheet, excluding: Collection[str] = ()) -> MedianPack:
     """Of the built-in packs outside the families in `excluding`, not yet scaled to `spec`."""
     names = tuple(name for name, family in PACK_FAMILIES.items() if family not in excluding)
-    return _median_pack(nearest_pack(spec, excluding).spec.name, names)
+    # What collectives reach of a link's rating is far less on PCIe than on NVLink.
+    other_links = [name for name in names if _is_on_pcie(load_pack(name).spec) != _is_on_pcie(spec)]
+    nearest, linked_alike = (nearest_pack(spec, [*excluding, *others]) for others in ([], other_links))
+    return _median_pack(nearest.spec.name, linked_alike.spec.name, names)
+
+
+def over_median(pack: GpuPack) -> MedianPack:
+    """`pack`, with what was not measured on its own GPU taken from the median of all built-in packs."""
+    return MedianPack(**vars(pack), members=tuple(map(load_pack, PACK_FAMILIES)))
+
+
+def _is_on_pcie(spec: SpecSheet) -> bool:
+    return bool(spec.link_bytes_per_s <= FASTEST_PCIE_BYTES_PER_S)  # type: ignore[operator]
 
 
 @functools.cache
-def _median_pack(nearest: str, names: tuple[str, ...]) -> MedianPack:
-    return MedianPack(**vars(load_pack(nearest)), members=tuple(map(load_pack, names)))
+def _median_pack(nearest: str, linked_alike: str, names: tuple[str, ...]) -> MedianPack:
+    pack = dataclasses.replace(load_pack(nearest), collectives=load_pack(linked_alike).collectives)
+    return MedianPack(**vars(pack), members=tuple(map(load_pack, names)))

@@ -9,13 +9,15 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float, Real
 
+from jaxsim.module import Module
+
 Sizes = Real[np.ndarray, "*#rows"]
 Basis = Float[np.ndarray, "*rows functions"]
 Seconds = Float[Array, "*rows"]
 Knots = tuple[int, ...]
 
 
-class MonotoneCost(eqx.Module):
+class MonotoneCost(Module):
     """`basis(*sizes) @ |weights|`. The absolute value, unlike a softplus, can reach 0 and never stalls there."""
 
     weights: Float[Array, " functions"]

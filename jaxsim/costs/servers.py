@@ -16,9 +16,10 @@ SERVERS_FILE = Path(__file__).parent / "builtin" / "servers.json"
 
 # Groups of deployments that share terms. The front end and the launches are every host's. The rest is only for
 # the families whose servers were measured, since the others run different kernels.
-EVERY_HOST, MEASURED_KERNELS, MLA, QUANTISED_EXPERTS = "any", "hopper or blackwell", "MLA", "quantised experts"
+EVERY_HOST, MEASURED_KERNELS, MLA, EXPERTS = "any", "hopper or blackwell", "MLA", "experts"
 OLD_ENGINE = "vLLM before 0.14"
 MEASURED_FAMILIES = ("hopper", "blackwell")
+_WEIGHT_ONLY = ("int4", "nvfp4_w4a16", "fp8_w8a16")
 
 
 class ErrorSpread(NamedTuple):
@@ -66,8 +67,10 @@ def server_groups(model: ModelShape, pack: GpuPack) -> tuple[str, ...]:
         f"{family} {model.precision} GEMM",
     ]
     groups += [MLA] if model.kv_lora_rank else []
-    if model.experts and model.expert_precision != "bf16":
+    if model.experts:
         # Where both are unpacked to 16 bits, the two formats share a kernel.
-        unpacked = model.expert_precision == "int4" or (model.expert_precision.endswith("fp4") and family == "hopper")
-        groups += [QUANTISED_EXPERTS, "unpacked MoE" if unpacked else f"{family} {model.expert_precision} MoE"]
+        unpacked = model.expert_precision in _WEIGHT_ONLY or (
+            model.expert_precision.endswith("fp4") and family == "hopper"
+        )
+        groups += [EXPERTS, "unpacked MoE" if unpacked else f"{family} {model.expert_precision} MoE"]
     return tuple(groups)

@@ -15,12 +15,26 @@ _SPEEDS = ("memory_bandwidth_bytes_per_s", "bf16_flops_per_s")
 
 def builtin_costs(model: ModelShape, gpu: Gpu, tensor_parallel_size: int = 1) -> Costs:
     """The built-in profile of this model's kernels on this GPU at this size, or else the GPU's pack alone."""
-    stock = BUILTIN_GPUS.get(gpu.name)
-    if stock is not None and all(getattr(gpu, speed) == getattr(stock, speed) for speed in _SPEEDS):
+    if _is_stock(gpu):
         for costs in _profiles(gpu.name):
             if costs.covers(model, tensor_parallel_size):
                 return dataclasses.replace(costs, gpu=gpu)
     return Costs(None, gpu, Provenance(profiles=[], sha256={}, unusable_rows={}, notes=[]), {}, {})
+
+
+def related_profile(model: ModelShape, gpu: Gpu) -> Costs | None:
+    """A built-in profile of `model` at any precision and size, on this built-in GPU or on the one whose pack it has."""
+    if _is_stock(gpu):
+        for name in dict.fromkeys(filter(None, (gpu.name, gpu.pack))):
+            for costs in _profiles(name):
+                if costs.nearest_degree(model, 1):
+                    return dataclasses.replace(costs, gpu=BUILTIN_GPUS[name])
+    return None
+
+
+def _is_stock(gpu: Gpu) -> bool:
+    stock = BUILTIN_GPUS.get(gpu.name)
+    return stock is not None and all(getattr(gpu, speed) == getattr(stock, speed) for speed in _SPEEDS)
 
 
 @functools.cache

@@ -12,8 +12,9 @@ from jaxsim.costs.calibration import Calibration
 from jaxsim.costs.costs import Costs, HeldOutError, Provenance
 from jaxsim.costs.curve import Curve
 from jaxsim.costs.kernels import KernelCosts, MeasuredRange
+from jaxsim.costs.median_pack import MedianPack, over_median
 from jaxsim.costs.moe import MoeCost
-from jaxsim.costs.pack import pack_from_json, pack_to_json
+from jaxsim.costs.pack import GpuPack, pack_from_json, pack_to_json
 from jaxsim.costs.prefill import RampPrefill, ReferencePrefill
 from jaxsim.errors import InputError
 from jaxsim.files import check_format, read_json, write_whole
@@ -34,7 +35,10 @@ _KINDS = {
 
 def save_costs(costs: Costs, path: str | Path) -> None:
     document = {"format": FORMAT, "version": VERSION, "costs": dataclasses.replace(costs, pack=None)}
-    if costs.pack is not None:
+    if isinstance(costs.pack, MedianPack):
+        document["pack"] = stored = pack_to_json(costs.pack.alone())
+        stored["pack"]["members"] = [member.spec.name for member in costs.pack.members]
+    elif costs.pack is not None:
         document["pack"] = pack_to_json(costs.pack)
     write_whole(path, json.dumps(document, default=_encode, allow_nan=False) + "\n")
 
@@ -47,7 +51,14 @@ def load_costs(path: str | Path) -> Costs:
         _check(costs)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise InputError(f"{path} is damaged ({error!r}). Fit the profile again.") from error
-    return dataclasses.replace(costs, pack=pack_from_json(document["pack"], path) if "pack" in document else None)
+    return dataclasses.replace(costs, pack=_pack_of(document["pack"], path) if "pack" in document else None)
+
+
+def _pack_of(stored: Any, path: str | Path) -> GpuPack:
+    match stored:
+        case {"pack": {"members": _, **fields}}:
+            return over_median(pack_from_json(stored | {"pack": fields}, path))
+    return pack_from_json(stored, path)
 
 
 def _encode(value: Any) -> Any:

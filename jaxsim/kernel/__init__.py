@@ -1,7 +1,7 @@
 """Event loops with in-place state, compiled by JAX."""
 
 from jaxsim.kernel.bank import Bank
-from jaxsim.kernel.launch import launch
+from jaxsim.kernel.launch import launch, on_accelerator, on_chosen_device
 from jaxsim.kernel.links import Links
 from jaxsim.kernel.machine import Machine, Memory, Part, Register
 from jaxsim.kernel.mailbox import Envelopes, Mailbox
@@ -21,6 +21,8 @@ __all__ = [
     "Register",
     "Tournament",
     "launch",
+    "on_accelerator",
+    "on_chosen_device",
     "opaque",
     "precedes",
     "recur",

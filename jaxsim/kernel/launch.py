@@ -1,27 +1,81 @@
-"""Running a `Machine` program on the device at hand."""
+"""Running a `Machine` program on the host's cores or, if asked, on an accelerator."""
 
-from collections.abc import Callable
-from functools import partial
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import jax
+from jax import lax
 
+from jaxsim.errors import InputError
 from jaxsim.kernel.machine import Machine
 
 Output = TypeVar("Output")
 
+_is_asked = jax.make_user_context(False)  # Part of `jit`'s key, so that each choice has its own trace.
+
+
+@contextlib.contextmanager
+def on_accelerator() -> Iterator[None]:
+    """Inside this block, simulations and sweeps run on JAX's GPUs, with the designs of a batch side by side.
+
+    It pays only for thousands of designs at once: each event of a run takes thousands of kernel launches.
+    """
+    if jax.default_backend() == "cpu":
+        raise InputError(
+            'JAX sees no accelerator. Install its plugin, as with pip install "jax[cuda12]", or use the CPU.'
+        )
+    with _is_asked(True):
+        yield
+
 
 def batches_in_lockstep() -> bool:
     """An accelerator runs a batch of programs side by side. A CPU core is faster taking one after another."""
-    return jax.default_backend() != "cpu"
+    platforms = jax.config.values["jax_platforms"]
+    has_no_cpu = bool(platforms) and "cpu" not in platforms.split(",")
+    return jax.default_backend() != "cpu" and (_is_asked.value or has_no_cpu)
+
+
+def chosen_devices() -> list[Any]:
+    """This process's accelerators if they were asked for, and otherwise its CPU."""
+    return jax.local_devices(backend=None if batches_in_lockstep() else "cpu")
+
+
+def on_chosen_device(function: Callable[..., Output]) -> Callable[..., Output]:
+    """`function`, computing where its caller would now, also if it is called on another thread."""
+    if jax.default_backend() == "cpu":
+        return function
+    is_asked, device = _is_asked.value, chosen_devices()[0]
+
+    @wraps(function)
+    def placed(*arguments: Any, **keywords: Any) -> Output:
+        with _is_asked(is_asked), jax.default_device(device):
+            return function(*arguments, **keywords)
+
+    return placed
 
 
 def launch(program: Callable[..., Output], *arguments: Any) -> Output:
     """`program(machine, *arguments)`, in time linear in the batch under `vmap`. It has no derivative."""
-
-    def run(lockstep: bool, *arguments: Any) -> Output:
-        return program(Machine(lockstep), *arguments)
-
     if batches_in_lockstep():
-        return run(True, *arguments)
-    return jax.custom_batching.sequential_vmap(partial(run, False))(*arguments)
+        return program(Machine(lockstep=True), *arguments)
+
+    def run(*arguments: Any) -> Output:
+        return program(Machine(lockstep=False), *arguments)
+
+    on_host = run if jax.default_backend() == "cpu" else partial(_on_host, run)
+    return jax.custom_batching.sequential_vmap(on_host)(*arguments)
+
+
+def _on_host(run: Callable[..., Output], *arguments: Any) -> Output:
+    """In line where the caller is compiled for a CPU, and as one call to the host where it is for an accelerator."""
+    traced, shapes = jax.make_jaxpr(run, return_shape=True)(*arguments)
+
+    @jax.jit
+    def in_line(constants: list[Any], leaves: list[Any]) -> Output:
+        return jax.tree.unflatten(jax.tree.structure(shapes), jax.core.eval_jaxpr(traced.jaxpr, constants, *leaves))
+
+    # A callback is given its arguments on the CPU, so that is where `in_line` is then compiled.
+    called_back = partial(jax.pure_callback, in_line, shapes)
+    return lax.platform_dependent(traced.consts, jax.tree.leaves(arguments), cpu=in_line, default=called_back)

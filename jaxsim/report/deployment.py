@@ -3,7 +3,8 @@
 from typing import Any
 
 from jaxsim.serving import Deployment, Disaggregated
-from jaxsim.serving.upkeep import assumed_usd_per_hour, rated_power_w
+from jaxsim.serving.launch_rules import launch_refusal
+from jaxsim.serving.upkeep import assumed_usd_per_hour
 from jaxsim.specs.parallelism import GATHERING
 from jaxsim.topology import FABRICS
 
@@ -11,7 +12,7 @@ from jaxsim.topology import FABRICS
 def identity(pool: Deployment) -> dict[str, Any]:
     """What runs where, and whether its costs come from a profile of the model, a pack or both."""
     model, shard, parallelism = pool.model, pool.shard, pool.parallelism
-    sources = ["profile"] * any(shard.kernels.families.values()) + ["pack"] * bool(shard.unmeasured)
+    sources = ["profile"] * shard.rests_on_profile + ["pack"] * bool(shard.unmeasured)
     return {
         "model": model.name,
         "gpu": pool.hardware.gpu.name,
@@ -35,7 +36,7 @@ def settings(pool: Deployment) -> dict[str, Any]:
         "replica_count": pool.replicas,
         "router": pool.router.policy,
         **{name: int(getattr(pool.scheduler, name)) for name in limits},
-        "gpu_usd_per_hour": float(pool.tariff.gpu_usd_per_hour),
+        "gpu_usd_per_hour": None if (price := pool.tariff.gpu_usd_per_hour) is None else float(price),
     }
 
 
@@ -53,17 +54,25 @@ def heading(pool: Deployment) -> str:
 
 def limits_line(pool: Deployment) -> str:
     line = "Up to {max_num_seqs:,} sequences and {max_num_batched_tokens:,} tokens a step, {num_gpu_blocks:,} KV blocks"
+    line += ", --max-model-len {max_model_len}"
     ranks = pool.replicas * pool.parallelism.data
     return line.format(**settings(pool)) + f", on each of {ranks:,} ranks, routed by {pool.router.policy}" * (ranks > 1)
 
 
 def price_notes(deployment: Deployment | Disaggregated) -> list[str]:
-    """The figures that were left at their defaults."""
+    """The figures that were assumed, or that are missing."""
     notes = []
     for pool in deployment.pools:
         gpu, tariff = pool.hardware.gpu, pool.tariff
-        if tariff.gpu_usd_per_hour == (usd := assumed_usd_per_hour(gpu)):
+        if tariff.gpu_usd_per_hour is None:
+            notes.append(f"{gpu.name} has no price, so there are no dollars; give --gpu-usd-per-hour.")
+        elif tariff.gpu_usd_per_hour == (usd := assumed_usd_per_hour(gpu)):
             notes.append(f"${usd:.2f} an hour for each {gpu.name} is an assumption; give --gpu-usd-per-hour.")
-        if not gpu.power_w and tariff.gpu_power_w == (power_w := rated_power_w(gpu)):
-            notes.append(f"{power_w:.0f} W for each {gpu.name} is an assumption; give --gpu-power-w.")
+        if tariff.gpu_power_w is None:
+            notes.append(f"{gpu.name} has no watts, so there are no joules; give --gpu-power-w.")
     return list(dict.fromkeys(notes))
+
+
+def launch_notes(deployment: Deployment | Disaggregated) -> list[str]:
+    """Why vLLM would refuse these settings, if it would. They can be simulated all the same."""
+    return [refusal] if (refusal := launch_refusal(deployment)) else []

@@ -90,7 +90,7 @@ def _designs(names: list[str], rows: list[dict[str, Any]], title: str) -> Table:
 
 def _verdict(answer: Answer, each: Constraint) -> str:
     limit, value = (quantity(each.metric, number) for number in (each.limit, each.value))
-    start = f"{each.metric} is {value}, against a {each.bound} of {limit}"
+    start = f"{each.metric} is {value}, {'within' if each.holds else 'against'} its {each.bound} of {limit}"
     if not each.holds:
         start = f"FAILS: {start}" + (f", and so {abs(each.value / each.limit - 1):.1%} off" if each.limit else "")
     if each.relaxed is None:
@@ -106,7 +106,7 @@ def _verdict(answer: Answer, each: Constraint) -> str:
         return f"{start}. A {each.bound} of {at} would make the study feasible" + f", {by}" * bool(changes) + "."
     name, change = objective_names(answer.study)[0], _change(answer.best, each.relaxed)
     gain = cell(name, each.relaxed.objectives[0]) + ("" if change is None else f" ({change:+.1%})")
-    return f"{start}, which binds. At {at}, {name} would be {gain}, {by}."
+    return f"{start}. That limit rules out a better design: at a {each.bound} of {at}, {name} would be {gain}, {by}."
 
 
 def _change(best: Design, other: Design) -> float | None:

@@ -4,12 +4,14 @@ import math
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxsim.report.deployment import heading, limits_line, price_notes, settings
+from jaxsim.report.deployment import heading, launch_notes, limits_line, price_notes, settings
 from jaxsim.report.document import Block, Headline, Plot, Report, Table, number_table
 from jaxsim.report.latency_plots import plot_elasticities, plot_latencies, plot_phases
 from jaxsim.report.load_plots import plot_replicas, plot_timeline
-from jaxsim.serving import Deployment, Disaggregated, Failure, Result, Slo, expected_error
+from jaxsim.serving import Deployment, Disaggregated, Failure, Result, Slo
+from jaxsim.serving.trust import Assessment, assess
 
 _LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2el": "E2E"}
 _STATISTICS = ("mean", "median", "p90", "p95", "p99")
@@ -42,6 +44,7 @@ _BY_GROUP = {
     "peak_kv_cache_usage": ("peak KV", ".0%"),
 }
 _MOST_PRINTED_ROWS = 16
+_MAY_BE_ABSENT = ("request_goodput", "usd_per_hour", "usd_per_million_tokens", "power_w", "joules_per_million_tokens")
 _REMEDIES = {
     Failure.EMPTY: "a prompt or an output of no tokens",
     Failure.TOO_LONG: "prompt and output exceed --max-model-len",
@@ -56,19 +59,24 @@ def serving_report(
     slo: Slo | None = None,
 ) -> Report:
     """The statistics, settings and caveats of a run. The plots mark the limits of an `slo`."""
-    summary, pools = serving_summary(deployment, result, elasticity), deployment.pools
+    assessed, pools = assess(deployment, result), deployment.pools
+    summary = _summary(deployment, result, elasticity, assessed)
     if isinstance(deployment, Disaggregated):
         title = f"{summary['model']}, disaggregated"
         named = zip(("Prefill", "Decode"), pools, strict=True)
         lines = [line for name, pool in named for line in (f"{name}: {heading(pool)}", f"  {limits_line(pool)}")]
+        lines.append(f"KV is pulled over {'the HB link' if deployment.shares_domain else 'the NICs'}")
     else:
         title, lines = heading(deployment), [limits_line(deployment)]
     latencies_ms = {
         label: {statistic: summary[f"{statistic}_{name}_ms"] for statistic in _STATISTICS}
         for name, label in _LATENCIES.items()
     }
-    blocks: list[Block] = [_headline(summary), *lines, *_totals(summary), number_table("ms", latencies_ms, ",.2f")]
-    blocks += expected_error(deployment, result).sentences()
+    if assessed.saturation.overloaded:
+        title = f"Overloaded: {title}"
+    blocks: list[Block] = [*_load_lines(assessed, result), _headline(summary), *lines, *_totals(summary, deployment)]
+    blocks += [number_table("ms", latencies_ms, ",.2f"), *_range_lines(assessed)]
+    blocks += assessed.expected.sentences(is_near_saturation=bool(assessed.ranges))
     for name in ("pools", "replicas") if result.is_cluster else ():
         if len(summary[name]) > 1 or len(summary["replicas"]) > _MOST_PRINTED_ROWS:
             blocks.append(_group_table(summary[name], f"By {name[:-1]}"))
@@ -83,24 +91,62 @@ def serving_report(
     return Report(title, [*blocks, *(f"Note: {note}" for note in summary["notes"])], summary)
 
 
-def serving_summary(
-    deployment: Deployment | Disaggregated, result: Result, elasticity: dict[str, dict[str, float]] | None = None
+def _summary(
+    deployment: Deployment | Disaggregated,
+    result: Result,
+    elasticity: dict[str, dict[str, float]] | None,
+    assessed: Assessment,
 ) -> dict[str, Any]:
     """Ready for JSON. The plain settings of a disaggregated deployment are its decode pool's."""
     *prefill, last = deployment.pools
     tables = {"pools": result.pools, "replicas": result.replicas}
     values = {name: value.item() for name, value in jax.device_get(result.summary).items()}
+    ranges = {
+        name: {"step_error_percent": percent, **{metric: list(ends) for metric, ends in latencies_ms.items()}}
+        for name, (percent, latencies_ms) in assessed.ranges.items()
+    }
     return {
+        "overloaded": assessed.saturation.overloaded,
+        "offered_request_rate": assessed.saturation.offered_rate,
+        "sustainable_request_rate": assessed.saturation.sustainable_rate,
         **settings(last),
         **{f"prefill_{name}": value for pool in prefill for name, value in settings(pool).items()},
-        "request_goodput": None,
+        **dict.fromkeys(_MAY_BE_ABSENT),
         **{name: None if math.isinf(value) else value for name, value in values.items()},
         "failures": result.failures(),
         **({name: table().to_dict("records") for name, table in tables.items()} if result.is_cluster else {}),
-        "expected_error": expected_error(deployment, result).to_json(),
-        "notes": [*deployment.notes(result), *price_notes(deployment)],
+        "expected_error": assessed.expected.to_json() | {"near_saturation": ranges or None},
+        "notes": [*launch_notes(deployment), *deployment.notes(result), *price_notes(deployment)],
         **({} if elasticity is None else {"elasticity": elasticity}),
     }
+
+
+def _load_lines(assessed: Assessment, result: Result) -> list[str]:
+    offered, sustainable, overloaded = load = assessed.saturation
+    if overloaded:
+        return [
+            f"The queue grows without end: {offered:,.4g} requests/s arrive, and it can sustain {sustainable:,.4g}. "
+            "So the latencies below grow with the length of the run. Lower the rate, or add GPUs."
+        ]
+    if assessed.ranges:
+        return [
+            f"Near saturation: the load is {load.utilization:.0%} of the {sustainable:,.4g} requests/s it can sustain."
+        ]
+    workload = result.workload
+    if workload is not None and len(workload) > 1 and not (workload.max_concurrency or np.ptp(workload.arrival_s)):
+        return ["All requests are sent at once, so TTFT grows with their number. For steady traffic, give a rate."]
+    return []
+
+
+def _range_lines(assessed: Assessment) -> list[str]:
+    lines = []
+    for name, (percent, latencies_ms) in assessed.ranges.items():
+        ttft, tpot = latencies_ms["mean_ttft_ms"], latencies_ms["mean_tpot_ms"]
+        lines.append(
+            f"With steps {percent:.0f}% shorter or longer, their {name} error, mean TTFT ranges from {ttft[0]:,.0f} to "
+            f"{ttft[1]:,.0f} ms and mean TPOT from {tpot[0]:,.1f} to {tpot[1]:,.1f} ms."
+        )
+    return lines
 
 
 def _headline(summary: dict[str, Any]) -> Headline:
@@ -129,7 +175,7 @@ def _group_table(groups: list[dict[str, Any]], title: str) -> Table:
     return Table([label for label, _ in columns.values()], rows, title, page_only=len(rows) > _MOST_PRINTED_ROWS)
 
 
-def _totals(summary: dict[str, Any]) -> list[str]:
+def _totals(summary: dict[str, Any], deployment: Deployment | Disaggregated) -> list[str]:
     lines = [
         "{completed:,} requests completed and {failed:,} failed in {duration:,.1f} s: "
         "{request_throughput:,.2f} requests/s, {output_throughput:,.0f} output tokens/s"
@@ -137,19 +183,33 @@ def _totals(summary: dict[str, Any]) -> list[str]:
     for cause, remedy in _REMEDIES.items():
         if count := summary["failures"].get(cause.reason):
             lines.append(f"  {count:,} failed as {cause.reason}: {remedy}")
+            if cause == Failure.TOO_LONG and summary["max_model_len"] < deployment.pools[0].model.max_model_len:
+                lines[-1] += ". By default that is the longest that the KV cache holds, so give the cache more memory"
     if summary["request_goodput"] is not None:
         lines.append("Goodput {request_goodput:,.2f} requests/s; {slo_attainment:.1%} met the SLO")
     lines.append(
         "Prefix hit rate {prefix_cache_hit_rate:.1%}, peak KV use {peak_kv_cache_usage:.1%}, "
         "{preemptions:,} preemptions"
     )
-    lines.append(
-        ("{gpus:,} GPUs" if summary["gpus"] > 1 else "1 GPU") + " and a share of a {fabric} network with HB domains of "
-        "{hb_domain_size:,g}: ${usd_per_hour:,.2f} an hour (network ${network_usd_per_hour:,.2f}), {power_w:,.0f} W"
+    gpus = "{gpus:,} GPUs" if summary["gpus"] > 1 else "1 GPU"
+    running = _known(
+        summary,
+        usd_per_hour="${usd_per_hour:,.2f} an hour (network ${network_usd_per_hour:,.2f})",
+        power_w="{power_w:,.0f} W",
     )
-    if summary["usd_per_million_tokens"] is not None:
-        lines.append(
-            "{output_throughput_per_gpu:,.0f} output tokens/s per GPU; a million take "
-            "${usd_per_million_tokens:,.3f} and {joules_per_million_tokens:,.0f} J"
-        )
+    lines.append(gpus + " and a share of a {fabric} network with HB domains of {hb_domain_size:,g}")
+    if running:
+        lines[-1] += ": " + ", ".join(running)
+    if summary["completed"]:
+        lines.append("{output_throughput_per_gpu:,.0f} output tokens/s per GPU")
+        if spent := _known(
+            summary,
+            usd_per_million_tokens="${usd_per_million_tokens:,.3f}",
+            joules_per_million_tokens="{joules_per_million_tokens:,.0f} J",
+        ):
+            lines[-1] += "; a million take " + " and ".join(spent)
     return [line.format(**summary) for line in lines]
+
+
+def _known(summary: dict[str, Any], **texts: str) -> list[str]:
+    return [text for key, text in texts.items() if summary[key] is not None]

@@ -8,8 +8,8 @@ from jaxsim.serving.capacity import capacity_of
 from jaxsim.serving.cluster import Cluster
 from jaxsim.serving.promises import LATENCIES, Promises, promises_of
 from jaxsim.serving.rate_search import Problem, search_rate
-from jaxsim.serving.statistics import Slo, Summary, ratio
-from jaxsim.serving.upkeep import Upkeep
+from jaxsim.serving.statistics import Slo, Summary
+from jaxsim.serving.upkeep import Upkeep, per_resource
 from jaxsim.workload import Workload
 
 TOO_SHORT = "The load is too short to show this design's capacity. Give more requests, with num-prompts or a trace."
@@ -46,7 +46,6 @@ def summary_at_capacity(cluster: Cluster, upkeep: Upkeep, workload: Workload, pr
     problem = Problem(cluster, workload, promises)
     search = search_rate(problem)
     found = capacity_of(problem, search)
-    spent = {"gpu": upkeep.gpus, "usd": upkeep.usd_per_hour / 3600, "watt": upkeep.power_w}
-    ratios = {f"capacity_per_{name}": ratio(found.request_rate, each) for name, each in spent.items()}
+    ratios = per_resource("capacity", found.request_rate, upkeep)
     own = {"capacity": found.request_rate, "capacity_rate_scale": found.rate_scale, **ratios}
     return found.summary | own | {"failures": search.failures, "is_steady": found.is_steady}

@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxsim.errors import InputError
-from jaxsim.kernel.launch import batches_in_lockstep
+from jaxsim.kernel.launch import batches_in_lockstep, chosen_devices, on_chosen_device
 from jaxsim.programs import KeptJit
 from jaxsim.search.devices import AXIS, cores, on_each_device, spare_bytes, threads
 
@@ -33,7 +33,7 @@ def lanes_for(calls: int) -> int:
     """On each device, memory allowing. An accelerator takes about as long over many lanes as over one."""
     if not batches_in_lockstep():
         return _CPU_LANES
-    return min(1 << (-(-calls // jax.local_device_count()) - 1).bit_length(), _MOST_LANES)
+    return min(1 << (-(-calls // len(chosen_devices())) - 1).bit_length(), _MOST_LANES)
 
 
 def in_batches(
@@ -43,7 +43,7 @@ def in_batches(
 
     `calls` makes up to `count` numbered tuples of arguments. It runs beside the batches, and only just ahead of them.
     """
-    devices = jax.local_device_count()
+    devices = len(chosen_devices())
     share = count if batches_in_lockstep() or devices > 1 else -(-count // cores())
     waiting: dict[_Program, list[tuple[int, list[np.ndarray]]]] = {}
     running: deque[tuple[list[int], Future[Output]]] = deque()
@@ -52,7 +52,7 @@ def in_batches(
         numbers, leaves = zip(*waiting.pop(program), strict=True)
         while len(running) >= program.at_once:
             yield finish()
-        running.append((list(numbers), threads().submit(_run, program, leaves)))
+        running.append((list(numbers), threads().submit(on_chosen_device(_run), program, leaves)))
 
     def finish() -> tuple[list[int], Output]:
         numbers, future = running.popleft()
@@ -78,7 +78,7 @@ def in_batches(
 
 def _run(program: _Program, calls: tuple[list[np.ndarray], ...]) -> Output:
     """Calls are dealt to the devices in turn. Lanes to spare repeat the first call."""
-    devices = jax.local_device_count()
+    devices = len(chosen_devices())
     dealt = np.arange(program.lanes * devices).reshape(program.lanes, devices).T
     is_used = dealt < len(calls)
     batch = [np.array(leaves) for leaves in zip(*(calls[call] for call in (dealt * is_used).flat), strict=True)]
@@ -114,7 +114,7 @@ _jitted_batch = KeptJit(_batch, "function", "structure", "lockstep")
 @functools.lru_cache(256)
 def _compiled(function: Callable[..., Any], structure: Any, types: Any, lanes: int, lockstep: bool) -> _Program:
     """With fewer lanes, if memory does not hold a batch for each core or device."""
-    devices = jax.local_device_count()
+    devices = len(chosen_devices())
     batch = [jax.ShapeDtypeStruct((lanes * devices, *shape), dtype) for shape, dtype in types]
     used = np.zeros(devices, int)
     compiled = _jitted_batch.compiled(used, *batch, function=function, structure=structure, lockstep=lockstep)

@@ -12,7 +12,7 @@ import psutil
 from jax.sharding import Mesh, PartitionSpec
 from threadpoolctl import ThreadpoolController
 
-from jaxsim.kernel.launch import batches_in_lockstep
+from jaxsim.kernel.launch import batches_in_lockstep, chosen_devices
 from jaxsim.programs import KeptJit
 
 AXIS = "designs"
@@ -42,23 +42,23 @@ def _thread_pools() -> ThreadpoolController:
 
 def spare_bytes() -> int:
     """What one device may take: half of what is free."""
-    if jax.default_backend() == "cpu":
-        return psutil.virtual_memory().available // (2 * jax.local_device_count())
-    statistics = jax.local_devices()[0].memory_stats()
+    if chosen_devices()[0].platform == "cpu":
+        return psutil.virtual_memory().available // (2 * len(chosen_devices()))
+    statistics = chosen_devices()[0].memory_stats()
     return (statistics["bytes_limit"] - statistics["bytes_in_use"]) // 2
 
 
 def on_each_device(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
     """With the arrays' axes that are named `AXIS` shared out."""
-    if jax.local_device_count() == 1:
+    if len(chosen_devices()) == 1:
         return function
-    mesh = Mesh(np.array(jax.local_devices()), AXIS)
+    mesh = Mesh(np.array(chosen_devices()), AXIS)
     return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
 def over_rows(function: Callable[[Any, Any], Any], shared: Any, rows: Callable[[Any], Any], count: int) -> Any:
     """`function(shared, rows(index))` over `count` rows, in blocks of one size. Each array is [columns, rows]."""
-    size = (_ACCELERATOR_ROWS if batches_in_lockstep() else _CPU_ROWS) * jax.local_device_count()
+    size = (_ACCELERATOR_ROWS if batches_in_lockstep() else _CPU_ROWS) * len(chosen_devices())
     # The last block repeats its last row.
     blocks = (rows(np.minimum(np.arange(start, start + size), count - 1)) for start in range(0, count, size))
     parts = [jax.device_get(_jitted_by_rows(shared, block, function=function)) for block in blocks]

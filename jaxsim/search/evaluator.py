@@ -8,13 +8,16 @@ import numpy as np
 import pandas as pd
 
 from jaxsim.errors import InputError
+from jaxsim.kernel import on_chosen_device
 from jaxsim.search.devices import single_threaded_blas
 from jaxsim.search.outcomes import Columns, Outcomes
 from jaxsim.search.serving_designs import ServingDesigns
-from jaxsim.search.settings import SETTINGS, checked_value, gpu_of
+from jaxsim.search.settings import SETTING_BEHIND, SETTINGS, checked_value, gpu_of
 from jaxsim.search.study import Study
 from jaxsim.search.training_designs import TrainingDesigns
 from jaxsim.specs import load_model
+
+_OVERLOADED = "It is overloaded: its queue grows without end, so it keeps its latencies only while the load is short."
 
 
 class Evaluator:
@@ -55,10 +58,14 @@ class Evaluator:
         always = {name: values.tolist() for name, values in columns.items()}
         always |= {"feasible": feasible.tolist(), "reason": outcomes.reasons.tolist()}
         whole = always | {name: values.tolist() for name, values in outcomes.metrics.items()}
-        return [
+        rows = [
             {name: values[row] for name, values in (whole if has_metrics else always).items()}
             for row, has_metrics in enumerate(outcomes.has_metrics)
         ]
+        for name in SETTING_BEHIND.keys() & outcomes.metrics.keys():  # Only some of the GPUs may have a price.
+            for row in np.flatnonzero(np.isnan(outcomes.metrics[name])):
+                rows[row].pop(name, None)
+        return rows
 
     def build(self, design: Mapping[str, Any]) -> tuple[Any, Any, Any]:
         """The deployment, workload and SLO; or the job, the given fields of its layout, and the prices."""
@@ -74,7 +81,7 @@ class Evaluator:
             raise InputError(f"The designs lack {', '.join(missing)}. Give a value for each variable of the study.")
         designs = {name: self._typed(name, designs.get(name, np.zeros(0))) for name in self.study.variables}
         with single_threaded_blas():
-            outcomes = self._designs(designs, count)
+            outcomes = on_chosen_device(self._designs.__call__)(designs, count)
         for name in designs:  # Such as a training layout's degrees, which come back as they were given.
             outcomes.metrics.pop(name, None)
         feasible = ~outcomes.has_reason
@@ -86,6 +93,9 @@ class Evaluator:
             for metric, bound in self.study.constraints.items():
                 values = self._numbers(columns, metric)
                 feasible &= (values >= bound.min) & (values <= bound.max)
+            if self.study.limits_latency and "overloaded" in columns:
+                outcomes.refuse(np.flatnonzero(feasible & columns["overloaded"]), _OVERLOADED)
+                feasible &= ~columns["overloaded"]
         return designs, outcomes, feasible
 
     def _typed(self, name: str, values: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxsim.kernel import opaque
+from jaxsim.module import Module
 from jaxsim.search.devices import over_rows
 from jaxsim.search.outcomes import Index, numbered
 from jaxsim.topology import Fabric, Link
@@ -60,7 +61,7 @@ class Candidates(NamedTuple):
     length: Index
 
 
-class _Constants(eqx.Module):
+class _Constants(Module):
     """The compiler drops the transfers that these rule out."""
 
     variants: tuple[tuple[str, int], ...] = eqx.field(static=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.errors import InputError
-from jaxsim.kernel.launch import batches_in_lockstep
+from jaxsim.kernel.launch import batches_in_lockstep, chosen_devices
 from jaxsim.search.at_capacity import TOO_SHORT, is_at_capacity, promises_in, rate_limits, summary_at_capacity
 from jaxsim.search.batches import in_batches, lanes_for
 from jaxsim.search.devices import cores
@@ -22,26 +23,29 @@ from jaxsim.serving import Deployment, Failure, serve
 from jaxsim.serving.capacity import check_open_loop
 from jaxsim.serving.cluster import Cluster
 from jaxsim.serving.flags import pool_of, pooled
+from jaxsim.serving.launch_rules import launch_refusal
 from jaxsim.serving.load import slo_of, trace_of, workload_of
+from jaxsim.serving.overload import at_once, copies_to_fill, is_behind, offered_rate
 from jaxsim.serving.promises import Promises
+from jaxsim.serving.rate_search import saturated_rate
 from jaxsim.serving.settings import replaced
 from jaxsim.serving.statistics import Slo, Summary, ratio
-from jaxsim.serving.upkeep import Upkeep, upkeep_summary
+from jaxsim.serving.upkeep import Upkeep, per_resource, upkeep_summary
 from jaxsim.workload import Workload
 
 _OF_TRACE = ("trace_block_size", "trace_columns", "trace_time_unit", "request_rate")
 _LATENCIES = ("ttft", "tpot", "itl", "e2el")
 _PACE = ("rate_scale", "max_concurrency")
 _DEPLOYED = SETTINGS["serving"].keys() - {*LOAD, "goodput", "at_capacity"}
+_Design = Mapping[str, Any]
 _Key = tuple[tuple[str, Any], ...]
 
 
-def with_ratios(summary: Summary) -> Summary:
+def with_ratios(summary: Summary, upkeep: Upkeep) -> Summary:
     """With the metrics that only a study has. Goodput per dollar is in requests, the others in requests a second."""
     ratios = {"tokens_per_s_per_user": ratio(1e3, summary["mean_tpot_ms"])}
     if "request_goodput" in summary:
-        spent = {"gpu": summary["gpus"], "usd": summary["usd_per_hour"] / 3600, "watt": summary["power_w"]}
-        ratios |= {f"goodput_per_{name}": ratio(summary["request_goodput"], each) for name, each in spent.items()}
+        ratios |= per_resource("goodput", summary["request_goodput"], upkeep)
     return summary | ratios
 
 
@@ -51,7 +55,8 @@ def _metrics(cluster: Cluster, upkeep: Upkeep, workload: Workload, slo: Slo | Pr
     else:  # A derivative only steers a search here, so one whose log overflows must not end it.
         result = serve(cluster, workload, slo, may_overflow=False)
         summary = result.summary | {"failures": jnp.bincount(result.failure, length=len(Failure))}
-    return with_ratios(summary | upkeep_summary(upkeep, summary["output_throughput"]))
+        summary["saturated_rate"] = saturated_rate(result)  # It means something if all were sent at once.
+    return with_ratios(summary | upkeep_summary(upkeep, summary["output_throughput"]), upkeep)
 
 
 def _pool_of(settings: Settings) -> Deployment:
@@ -83,11 +88,13 @@ class ServingDesigns:
 
     def __init__(self, study: Study, expected: int) -> None:
         self.study, self.lanes = study, lanes_for(expected)
-        self.least = max(cores(), jax.local_device_count() * (self.lanes if batches_in_lockstep() else 1))
+        self.least = max(cores(), len(chosen_devices()) * (self.lanes if batches_in_lockstep() else 1))
         self.most = max(512 * cores(), 4 * self.least)
         self._rate_limits = rate_limits(study) if is_at_capacity(study) else None
         self._deployment = functools.lru_cache(4096)(self._new_deployment)
         self._cluster = functools.lru_cache(1024)(self._new_cluster)
+        self._launch_refusal = functools.lru_cache(4096)(self._new_launch_refusal)
+        self._sustainable: dict[tuple[_Key, _Key, int], float] = {}  # By engine, load and copies of it.
         self._trace = functools.cache(trace_of)
         self._requests = functools.lru_cache(8)(self._new_requests)
         self._engine = [name for name in study.variables if name not in LOAD and name != "goodput"]
@@ -103,7 +110,9 @@ class ServingDesigns:
 
     def __call__(self, designs: Columns, count: int) -> Outcomes:
         outcomes = Outcomes(count)
-        for index, metrics in in_batches(_metrics, self._calls(designs, outcomes), count, self.lanes):
+        columns = {name: values.tolist() for name, values in designs.items()}
+        rows: list[_Design] = [{name: values[row] for name, values in columns.items()} for row in range(count)]
+        for index, metrics in in_batches(_metrics, self._calls(rows, outcomes), count, self.lanes):
             if isinstance(metrics, InputError):
                 outcomes.refuse(index, str(metrics))
                 continue
@@ -114,9 +123,13 @@ class ServingDesigns:
                     outcomes.refuse([row], f"Requests failed: {', '.join(causes)}.")
             if "is_steady" in metrics:
                 outcomes.refuse(np.array(index)[~metrics.pop("is_steady")], TOO_SHORT)
+            metrics.pop("saturated_rate", None)
             for name in filter(_place, metrics):  # vLLM's 0 for the latency of no requests would sort as the best.
                 metrics[name][metrics["completed"] == 0] = np.nan
+            metrics["overloaded"] = np.zeros(len(index), bool)
             outcomes.record(index, {name: metrics[name] for name in sorted(metrics, key=_place)})
+        if self._rate_limits is None and outcomes.metrics:
+            outcomes.metrics["overloaded"][self._overloaded(rows, outcomes)] = True
         return outcomes
 
     def build(self, design: Mapping[str, Any]) -> tuple[Any, Workload, Slo | None]:
@@ -130,14 +143,58 @@ class ServingDesigns:
         check_open_loop(workload)
         return _metrics, (*tables, workload, promises_in(self._rate_limits, slo))
 
-    def _calls(self, designs: Columns, outcomes: Outcomes) -> Iterator[tuple[int, Any]]:
-        columns = {name: values.tolist() for name, values in designs.items()}
-        for row in range(len(outcomes.reasons)):
-            design = {name: values[row] for name, values in columns.items()}
+    def _calls(self, designs: list[_Design], outcomes: Outcomes) -> Iterator[tuple[int, Any]]:
+        for row, design in enumerate(designs):
             try:
-                yield row, self.call(design)[1]
+                arguments = self.call(design)[1]
             except InputError as error:
                 outcomes.refuse([row], str(error))
+                continue
+            if refusal := self._launch_refusal(_key(design, self._engine)):
+                outcomes.refuse([row], refusal)
+            yield row, arguments
+
+    def _overloaded(self, designs: list[_Design], outcomes: Outcomes) -> list[int]:
+        """As `saturation` finds it. Only the designs that fell behind are run again, with all requests sent at once."""
+        completed, throughput = (outcomes.metrics[name] for name in ("completed", "request_throughput"))
+        offered = {}
+        for row in np.flatnonzero(outcomes.has_metrics).tolist():
+            rate = offered_rate(self._load_of(designs[row])[0], completed[row])
+            if rate and is_behind(throughput[row], rate):
+                offered[row] = rate
+        for fills_batches in False, True:  # The first understates the rate, but has nothing new to compile.
+            rates = self._sustainable_rates([designs[row] for row in offered], fills_batches)
+            offered = {row: rate for (row, rate), most in zip(offered.items(), rates, strict=True) if rate > most}
+        return list(offered)
+
+    def _sustainable_rates(self, designs: list[_Design], fills_batches: bool) -> list[float]:
+        keys, missing = [], {}
+        for design in designs:
+            cluster, _, workload, _ = self.call(design)[1]
+            copies = copies_to_fill(cluster, workload) if fills_batches else 1
+            keys.append((_key(design, self._engine), _key(design, self._load), copies))
+            if keys[-1] not in self._sustainable:
+                missing[keys[-1]] = design
+
+        def calls() -> Iterator[tuple[int, Any]]:
+            for number, ((_, _, copies), design) in enumerate(missing.items()):
+                cluster, upkeep, workload, slo = self.call(design)[1]
+                yield number, (cluster, upkeep, at_once(workload, copies), slo)
+
+        numbered = list(missing)
+        for index, metrics in in_batches(_metrics, calls(), len(missing), self.lanes):
+            if isinstance(metrics, InputError):
+                raise metrics
+            self._sustainable |= {numbered[n]: rate for n, rate in zip(index, metrics["saturated_rate"], strict=True)}
+        return [self._sustainable[key] for key in keys]
+
+    def _new_launch_refusal(self, key: _Key) -> str:
+        """A missing price is no fault of one design, so it stops a study that needs it."""
+        deployment = self._deployment(key)
+        for pool, setting in itertools.product(deployment.pools, ("gpu_usd_per_hour", "gpu_power_w")):
+            if getattr(pool.tariff, setting) is None:
+                self.study.check_does_without(setting, pool.hardware.gpu.name)
+        return launch_refusal(deployment)
 
     def _load_of(self, design: Mapping[str, Any]) -> tuple[Workload, Slo | None]:
         settings = self.study.settings(design, (*_PACE, "goodput"))

@@ -75,6 +75,16 @@ SETTINGS: dict[Kind, dict[str, Setting]] = {
     "serving": POOL | LOAD | {"goodput": Setting(str), "at_capacity": Setting(bool)} | _POOLS,
     "training": JOB | _LAYOUT | SPEC | PRICES,
 }
+# The metrics that a GPU without a price or without watts lacks, each with the setting that gives it.
+SETTING_BEHIND = {
+    **dict.fromkeys(
+        ("usd_per_hour", "usd_per_million_tokens", "goodput_per_usd", "capacity_per_usd"), "gpu_usd_per_hour"
+    ),
+    **dict.fromkeys(
+        ("power_w", "total_power_w", "joules_per_million_tokens", "goodput_per_watt", "capacity_per_watt"),
+        "gpu_power_w",
+    ),
+}
 _ALIASES = {
     "profile": "use_profile",
     "q": "quantization",

@@ -15,6 +15,7 @@ from jaxsim.search.goals import Bound, Objective, constraints_of, objectives_of
 from jaxsim.search.settings import (
     LOAD,
     POOL,
+    SETTING_BEHIND,
     SETTINGS,
     Kind,
     Setting,
@@ -119,6 +120,19 @@ class Study:
         names = (*self.fixed, *self.by_gpu, *self.variables)
         paths = [(value, self.resolved(name, value)) for name in names for value in self.values(name)]
         return {value: path for value, path in paths if isinstance(path, Path) and path.is_file()}
+
+    @property
+    def limits_latency(self) -> bool:
+        """Whether a goal is about latency, which an overloaded design meets only while its run is short."""
+        metrics = [*(metric for metric, _ in self.objectives), *self.constraints]
+        words = ("ttft", "tpot", "itl", "e2el", "goodput", "slo_attainment", "per_user")
+        return any(isinstance(metric, str) and word in metric for metric in metrics for word in words)
+
+    def check_does_without(self, setting: str, gpu: str) -> None:
+        """Refuse a study whose goals need a GPU's price or watts, which `gpu` lacks and `setting` would give."""
+        for metric in (*(metric for metric, _ in self.objectives), *self.constraints):
+            if isinstance(metric, str) and SETTING_BEHIND.get(metric) == setting:
+                raise InputError(f"The study's {metric} needs a figure that {gpu} does not have. Give {flag(setting)}.")
 
     def __repr__(self) -> str:
         parts = self.fixed | self.by_gpu | self.variables | {"objectives": self.objectives}

@@ -1,8 +1,9 @@
 """A sweep's table in Parquet and CSV files."""
 
 import json
+from collections.abc import Hashable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import pandas as pd
 import pyarrow as pa
@@ -96,10 +97,9 @@ def unpacked(data: bytes) -> pd.DataFrame:
 
 
 def joined(parts: list[pd.DataFrame]) -> pd.DataFrame:
-    """One after another. A part with no valid design lacks the metrics, so the widest gives the columns."""
-    types = max(parts, key=lambda part: part.shape[1]).dtypes
-    whole = [
-        part if part.shape[1] == len(types) else part.reindex(columns=types.index).astype(types.to_dict())
-        for part in parts
-    ]
+    """One after another. A part may lack some metrics, or all if it has no valid design."""
+    types: dict[Hashable, Any] = {}
+    for part in sorted(parts, key=lambda part: -part.shape[1]):
+        types |= {name: dtype for name, dtype in part.dtypes.items() if name not in types}
+    whole = [part if list(part) == list(types) else part.reindex(columns=list(types)).astype(types) for part in parts]
     return pd.concat(whole, ignore_index=True)

@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxsim.search.outcomes import Columns, Index, Outcomes, groups
 from jaxsim.search.settings import LAYOUT_FIELDS, PRICES, SPEC, Settings, check_spec
-from jaxsim.serving.upkeep import rated_power_w
 from jaxsim.topology import FABRICS
 from jaxsim.topology.bill import check_price
 from jaxsim.topology.fabric import check_sizes, checked_link
@@ -29,7 +28,7 @@ def _defaults(job: Job) -> Settings:
     return {
         "fabric": FABRICS[int(fabric.kind)],
         "hb_domain_size": min(gpu.hb_domain_size, job.gpus),
-        "gpu_power_w": rated_power_w(gpu),
+        **({"gpu_power_w": gpu.power_w} if gpu.power_w else {}),
         "radix": int(fabric.radix),
         "oversubscription": float(fabric.oversubscription),
         **{f"{name}_bandwidth": float(getattr(fabric, name).bandwidth_bytes_per_s) for name in ("hb", "nic")},

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxsim.errors import InputError
+from jaxsim.kernel import on_chosen_device
 from jaxsim.search.devices import cores, over_rows, threads
 from jaxsim.search.layout_choice import Candidates, Network, fabric_of, fastest_layouts, plans_of, tables_of
 from jaxsim.search.outcomes import Columns, Index, Outcomes, groups, numbered
@@ -66,12 +67,15 @@ def prices_of(settings: Settings) -> Prices:
     return make_prices(**chosen(settings, PRICES.keys() - GPU_PRICES.keys()))
 
 
-def cluster_metrics(fabric: Fabric, prices: Prices, gpu_w: ArrayLike, gpu_usd: ArrayLike | None) -> dict[str, Any]:
-    """Dollars to buy and watts to run, elementwise and differentiably. The total cost needs a GPU's price."""
+def cluster_metrics(
+    fabric: Fabric, prices: Prices, gpu_w: ArrayLike | None, gpu_usd: ArrayLike | None
+) -> dict[str, Any]:
+    """Dollars to buy and watts to run, elementwise and differentiably. The totals need a GPU's price and watts."""
     bill = bill_of_materials(fabric, prices)
     total = {} if gpu_usd is None else {"total_cost_usd": bill.total_cost_usd + fabric.gpus * gpu_usd}
+    if gpu_w is not None:
+        total["total_power_w"] = bill.total_power_w + fabric.gpus * jnp.asarray(gpu_w)
     return total | {
-        "total_power_w": bill.total_power_w + fabric.gpus * jnp.asarray(gpu_w),
         "network_cost_usd": bill.total_cost_usd,
         "network_power_w": bill.total_power_w,
         "nic_cost_usd": bill.cost_usd,
@@ -85,7 +89,7 @@ def cluster_metrics(fabric: Fabric, prices: Prices, gpu_w: ArrayLike, gpu_usd: A
 
 def _bill(shared: Fabric, rows: tuple[Any, dict[str, Any]]) -> dict[str, Any]:
     network, prices = rows[0], {name: row[0] for name, row in rows[1].items()}
-    gpu_w, gpu_usd = prices.pop("gpu_power_w"), prices.pop("gpu_usd", None)
+    gpu_w, gpu_usd = prices.pop("gpu_power_w", None), prices.pop("gpu_usd", None)
     metrics = cluster_metrics(fabric_of(shared, network), Prices(**prices), gpu_w, gpu_usd)
     return {name: values[None] for name, values in metrics.items()}
 
@@ -110,10 +114,13 @@ class TrainingDesigns:
             except InputError as error:
                 outcomes.refuse(index, str(error))
                 continue
+            if not (job.hardware.gpu.power_w or self.study.values("gpu_power_w")):
+                self.study.check_does_without("gpu_power_w", job.hardware.gpu.name)
             columns = whole_columns(job, self.study.settings(dict(key), {*_COLUMNS} - SPEC.keys()), designs, count)
             check_columns(job, chosen(columns, _COLUMNS), index, outcomes)
             tasks = self._tasks(key, columns, index[~outcomes.has_reason[index]], outcomes)
-            for done, metrics, fits, reasons in threads().map(functools.partial(_evaluate, job, columns), list(tasks)):
+            evaluate = on_chosen_device(functools.partial(_evaluate, job, columns))
+            for done, metrics, fits, reasons in threads().map(evaluate, list(tasks)):
                 outcomes.record(done[fits], {name: values[fits] for name, values in metrics.items()})
                 outcomes.refuse(done[~fits], reasons)
         return outcomes

@@ -5,6 +5,7 @@ from jaxsim.serving.capacity import Capacity, capacity
 from jaxsim.serving.deployment import Deployment
 from jaxsim.serving.disaggregation import Disaggregated, disaggregate
 from jaxsim.serving.flags import deployment_of
+from jaxsim.serving.overload import Saturation, saturation
 from jaxsim.serving.result import Result
 from jaxsim.serving.scheduler import Failure, Scheduler
 from jaxsim.serving.sensitivity import elasticities
@@ -20,6 +21,7 @@ __all__ = [
     "Disaggregated",
     "Failure",
     "Result",
+    "Saturation",
     "Scheduler",
     "Slo",
     "capacity",
@@ -29,6 +31,7 @@ __all__ = [
     "elasticities",
     "expected_error",
     "fewest_gpus",
+    "saturation",
     "serve",
     "simulate",
 ]

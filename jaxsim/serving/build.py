@@ -4,18 +4,20 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from jaxsim.costs import Costs, DerivedTerms, builtin_costs, load_costs
+from jaxsim.costs import Costs, DerivedTerms, KernelCosts, builtin_costs, load_costs
 from jaxsim.costs.calibration import stacked
 from jaxsim.costs.servers import server_fit
-from jaxsim.errors import InputError
+from jaxsim.costs.shipped import related_profile
+from jaxsim.errors import InputError, check_types
 from jaxsim.serving.cluster import MAX_RANKS, Router
 from jaxsim.serving.deployment import Deployment
+from jaxsim.serving.limits import with_limits
 from jaxsim.serving.scheduler import MAX_LIMIT, Scheduler
 from jaxsim.serving.settings import number
-from jaxsim.serving.upkeep import Tariff, assumed_usd_per_hour, rated_power_w
-from jaxsim.specs import Gpu, ModelShape, Parallelism, default_limits, kv_blocks, load_gpu, load_model
+from jaxsim.serving.upkeep import Tariff, assumed_usd_per_hour
+from jaxsim.specs import Gpu, ModelShape, Parallelism, kv_blocks, load_gpu, load_model
 from jaxsim.specs.parallelism import GATHERING, HIGH_THROUGHPUT, check_count
-from jaxsim.step import hardware_of
+from jaxsim.step import Shard, hardware_of
 from jaxsim.topology import Prices, make_fabric
 from jaxsim.topology.fabric import MAX_GPUS
 
@@ -69,33 +71,28 @@ def deploy(
     `use_profile` is on. Links are the GPU's unless given, as text with a unit or in bytes per second and seconds.
     The deployment pays for its share of a network of `cluster_gpus`: at least its own, and one switch's.
     """
+    check_types(deploy, locals())
     model = (model if isinstance(model, ModelShape) else load_model(model)).quantized(quantization, kv_cache_dtype)
     degrees = tensor_parallel_size, pipeline_parallel_size, data_parallel_size
     parallelism = Parallelism(*degrees, enable_expert_parallel, all2all_backend, expert_skew)
     parallelism.check(model)
     check_count("--replicas", replicas, MAX_RANKS // data_parallel_size)
     costs = _chosen_costs(model, gpu, costs, tensor_parallel_size)
+    profile = costs if gpu is None else related_profile(model, costs.gpu)
     if not use_profile:
+        profile = None
         costs = dataclasses.replace(costs, model=None, by_degree={})
     kernels, hardware = costs.kernels(model, tensor_parallel_size), hardware_of(costs.gpu, costs.pack, derived_terms)
-    max_model_len = model.max_model_len if max_model_len is None else max_model_len
-    if max_model_len > model.max_model_len:
-        raise InputError(
-            f"max_model_len is {max_model_len:,}, but {model.name} allows at most {model.max_model_len:,}."
-        )
-    default_budget, default_seqs = default_limits(costs.gpu)
-    budget, seqs = max_num_batched_tokens, default_seqs if max_num_seqs is None else max_num_seqs
-    if budget is None:
-        budget = min(
-            default_budget if enable_chunked_prefill else max(default_budget, max_model_len), seqs * max_model_len
-        )
-    if max_num_seqs is None:
-        seqs = min(seqs, budget)
-    scheduler = Scheduler(
-        max_num_seqs=seqs,
-        max_num_batched_tokens=budget,
-        num_gpu_blocks=MAX_LIMIT if num_gpu_blocks_override is None else num_gpu_blocks_override,
-        max_model_len=max_model_len,
+    engine, reference = parallelism.of_one_engine(model), None
+    if profile is not None and not costs.covers(model, tensor_parallel_size):
+        reference = _reference(profile, model, engine, derived_terms)
+    if reference is not None and _has_same_attention(reference, Shard(model, engine, kernels, hardware)):
+        kernels = KernelCosts(attention=reference.kernels.attention, measured=reference.kernels.measured)
+    switches = Scheduler(
+        max_num_seqs=0,
+        max_num_batched_tokens=0,
+        num_gpu_blocks=0,
+        max_model_len=0,
         long_prefill_token_threshold=long_prefill_token_threshold or None,
         enable_chunked_prefill=enable_chunked_prefill,
         enforce_eager=enforce_eager or all2all_backend == HIGH_THROUGHPUT,  # vLLM cannot capture those kernels.
@@ -106,13 +103,20 @@ def deploy(
         enable_prefix_caching=enable_prefix_caching,
         async_scheduling=async_scheduling,
     )
-    scheduler.check()
-    engine = parallelism.of_one_engine(model)
-    if num_gpu_blocks_override is None:
-        blocks = kv_blocks(model, costs.gpu, engine, block_size, gpu_memory_utilization, budget, seqs)
-        scheduler = dataclasses.replace(scheduler, num_gpu_blocks=blocks)
-    else:  # The weights must fit all the same.
-        kv_blocks(model, costs.gpu, engine, 1, 1.0, 1, 1)
+    scheduler = with_limits(
+        switches,
+        model,
+        costs.gpu,
+        engine,
+        gpu_memory_utilization,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+        max_model_len=max_model_len,
+        num_gpu_blocks=num_gpu_blocks_override,
+    )
+    most_blocks = MAX_LIMIT
+    if num_gpu_blocks_override is not None:  # The weights must fit all the same.
+        most_blocks = kv_blocks(model, costs.gpu, engine, 1, 1.0, 1, 1) // block_size
     network = make_fabric(
         costs.gpu,
         _network_gpus(replicas * parallelism.gpus, radix, cluster_gpus),
@@ -127,9 +131,11 @@ def deploy(
         pack=hardware.source,
         whole_domains=False,
     )
+    usd_per_hour = assumed_usd_per_hour(costs.gpu) if gpu_usd_per_hour is None else gpu_usd_per_hour
+    power_w = (costs.gpu.power_w or None) if gpu_power_w is None else gpu_power_w
     tariff = Tariff(
-        number("gpu_usd_per_hour", assumed_usd_per_hour(costs.gpu) if gpu_usd_per_hour is None else gpu_usd_per_hour),
-        number("gpu_power_w", rated_power_w(costs.gpu) if gpu_power_w is None else gpu_power_w),
+        None if usd_per_hour is None else number("gpu_usd_per_hour", usd_per_hour),
+        None if power_w is None else number("gpu_power_w", power_w),
         number("amortization_years", amortization_years),
         prices or Prices(),
     )
@@ -144,8 +150,11 @@ def deploy(
         scheduler,
         _router(router, router_load_weight),
         tariff,
+        reference=reference,
+        gpu_memory_utilization=gpu_memory_utilization,
+        most_gpu_blocks=most_blocks,
         seqs_room=max(1024, 1 << (int(scheduler.max_num_seqs) - 1).bit_length()),
-    )
+    ).with_links_given(hb_domain_size=hb_domain_size, nic_bandwidth=nic_bandwidth, nic_latency=nic_latency)
     if (unmeasured := deployment.shard.unmeasured) and costs.pack is None and not costs.gpu.has_spec_sheet:
         raise InputError(
             f"Nothing measures {', '.join(unmeasured)} on {costs.gpu.name}, and without its FLOP/s and memory "
@@ -153,6 +162,20 @@ def deploy(
         )
     shipped = server_fit().calibration(deployment.shard.server_groups)
     return dataclasses.replace(deployment, calibration=stacked(shipped, costs.calibration))
+
+
+def _reference(profile: Costs, model: ModelShape, engine: Parallelism, terms: DerivedTerms | None) -> Shard | None:
+    """`model` as `profile` measured it, if it did."""
+    if (degree := profile.nearest_degree(model, engine.tensor)) is None or profile.model is None:
+        return None
+    precisions = ("precision", "expert_precision", "other_precisions", "kv_precision")
+    profiled = dataclasses.replace(model, **{name: getattr(profile.model, name) for name in precisions})
+    hardware = hardware_of(profile.gpu, profile.pack, terms)
+    return Shard(profiled, dataclasses.replace(engine, tensor=degree), profile.kernels(profiled, degree), hardware)
+
+
+def _has_same_attention(one: Shard, other: Shard) -> bool:
+    return (one.hardware.gpu.name, one.attention_shape()) == (other.hardware.gpu.name, other.attention_shape())
 
 
 def _network_gpus(gpus: int, radix: int, cluster_gpus: int | None) -> int:

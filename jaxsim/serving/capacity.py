@@ -8,17 +8,19 @@ from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxsim.errors import InputError
+from jaxsim.module import Module
 from jaxsim.serving.deployment import Deployment
 from jaxsim.serving.disaggregation import Disaggregated
 from jaxsim.serving.promises import check_steady, is_steady, promises_of
 from jaxsim.serving.rate_search import Problem, Search, search_rate, sent_rate
 from jaxsim.serving.scheduler import Failure
+from jaxsim.serving.simulation import check_arguments
 from jaxsim.serving.statistics import Slo, Summary
 from jaxsim.serving.upkeep import upkeep_summary
 from jaxsim.workload import Workload
 
 
-class Capacity(eqx.Module):
+class Capacity(Module):
     """The rate is 0 if a limit is broken even when nearly idle. The summary is then of such a run."""
 
     request_rate: Float[Array, ""]  # Per second.
@@ -49,6 +51,7 @@ def capacity(
     meet it too. It works under `jit`, `vmap` and `grad`, where nothing can be refused: a workload that is too short
     has `is_steady` false, and one whose requests fail has the rate 0. `log_rows` is `simulate`'s.
     """
+    check_arguments(deployment, workload, slo)
     problem = Problem(deployment.cluster(), workload, promises_of(slo, attainment, limits))
     found = capacity_of(problem, checked_search(problem, log_rows))
     if not isinstance(found.request_rate, Tracer):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxsim.errors import InputError
+from jaxsim.module import Module
 from jaxsim.serving.scheduler import MAX_NUM_SEQS, Scheduler
 from jaxsim.specs.names import suggest
 from jaxsim.step import StepCost
@@ -19,7 +20,7 @@ _SLOTS_FOR_ANY_POOL = 2**17
 _LONGEST_S = 1e12
 
 
-class Router(eqx.Module):
+class Router(Module):
     """Chooses the rank for each request. A rank's load is vLLM's score, 4 x waiting + running."""
 
     policy: Policy = eqx.field(static=True, default="load")
@@ -49,7 +50,7 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-class Pool(eqx.Module):
+class Pool(Module):
     """Independent engines. Each has ranks that step together, and each rank its own scheduler, KV and prefix cache.
 
     A dense model's data-parallel ranks are independent, so they count as engines.
@@ -88,7 +89,7 @@ class Pool(eqx.Module):
         ]
 
 
-class KvTransfer(eqx.Module):
+class KvTransfer(Module):
     """Pulling a prompt's KV, from each rank of the prefill pool to each of the decode pool.
 
     A rank's links carry one transfer at a time, for `tokens` times its seconds per token. A side of length 1 stands
@@ -105,7 +106,7 @@ class KvTransfer(eqx.Module):
         )
 
 
-class Cluster(eqx.Module):
+class Cluster(Module):
     """One pool, or a prefill pool and a decode pool with the transfer between them."""
 
     pools: tuple[Pool, ...]

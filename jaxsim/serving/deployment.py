@@ -1,25 +1,38 @@
 """A model on GPUs, with its engine settings."""
 
+import dataclasses
+from enum import IntEnum
 from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxsim.costs import Calibration, KernelCosts
 from jaxsim.errors import InputError
+from jaxsim.module import Module
 from jaxsim.serving.cluster import Cluster, Pool, Router, room_for
+from jaxsim.serving.limits import check_length
 from jaxsim.serving.result import Result
-from jaxsim.serving.scheduler import MAX_NUM_SEQS, Scheduler
-from jaxsim.serving.settings import NUMBERS, OTHERS, Place, check_amount, number, replaced, value_at
+from jaxsim.serving.scheduler import MAX_LIMIT, MAX_NUM_SEQS, Scheduler
+from jaxsim.serving.settings import NUMBERS, OTHERS, Place, check_amount, number, other, replaced, value_at
 from jaxsim.serving.upkeep import Tariff, Upkeep, upkeep_of
 from jaxsim.specs import ModelShape, Parallelism
 from jaxsim.step import Hardware, Shard, StepCost, cost_notes, step_breakdown, step_cost, uniform_batch
 from jaxsim.topology import Fabric
 
 
-class Deployment(eqx.Module):
+class LinkGiven(IntEnum):
+    """What the user said of the network, which tells whether two pools share an HB domain."""
+
+    NOTHING = 0
+    NIC = 1
+    DOMAIN = 2
+
+
+class Deployment(Module):
     """Replicas of one `vllm serve`, behind a router.
 
     Build it with `deploy`, and vary it with `replace`, also under `jit`, `vmap` and `grad`.
@@ -36,6 +49,11 @@ class Deployment(eqx.Module):
     router: Router
     tariff: Tariff
     seqs_room: int = eqx.field(static=True, default=1024)  # A bound on `max_num_seqs`, for when that is traced.
+    reference: Shard | None = None  # As in `Shard`.
+    link_given: int | Int[Array, ""] = LinkGiven.NOTHING.value
+    # These two only tell whether vLLM would start: what the KV cache was sized with, and what it cannot exceed.
+    gpu_memory_utilization: float | Float[Array, ""] = 0.9
+    most_gpu_blocks: int | Int[Array, ""] = MAX_LIMIT
 
     @property
     def gpus(self) -> int:
@@ -48,7 +66,8 @@ class Deployment(eqx.Module):
 
     @property
     def shard(self) -> Shard:
-        return Shard(self.model, self.parallelism.of_one_engine(self.model), self.kernels, self.hardware, self.fabric)
+        engine = self.parallelism.of_one_engine(self.model)
+        return Shard(self.model, engine, self.kernels, self.hardware, self.fabric, self.reference)
 
     @property
     def speeds(self) -> dict[str, Array]:
@@ -58,11 +77,12 @@ class Deployment(eqx.Module):
     @property
     def numbers(self) -> dict[str, Array]:
         """Every real number that `replace` can set, in bytes, seconds, dollars and watts. Each has a derivative."""
-        return {name: value_at(self, place) for name, place in NUMBERS.items()} | self.speeds
+        numbers = {name: value_at(self, place) for name, place in NUMBERS.items()}
+        return {name: value for name, value in numbers.items() if value is not None} | self.speeds
 
     @property
     def _speed_places(self) -> dict[str, Place]:
-        if any(self.kernels.families.values()):
+        if self.shard.rests_on_profile:
             return {}
         flops = {f"{each}_flops": ("hardware", "flops_per_s", each) for each in self.hardware.flops_per_s}
         return {**flops, "memory_bandwidth": ("hardware", "memory_bandwidth_bytes_per_s")}
@@ -80,7 +100,19 @@ class Deployment(eqx.Module):
                 f"replace() cannot set {', '.join(unknown)}. Check the name, or call deploy() again. {remedy}."
             )
         placed = {numbers[name]: number(name, value) for name, value in changes.items() if name in numbers}
-        return replaced(self, placed | {OTHERS[name]: value for name, value in changes.items() if name in OTHERS})
+        placed |= {OTHERS[name]: other(name, value) for name, value in changes.items() if name in OTHERS}
+        changed: Deployment = replaced(self, placed)
+        is_plain = not any(isinstance(leaf, Tracer) or np.ndim(leaf) for leaf in jax.tree.leaves(changed.scheduler))
+        if "max_model_len" in changes and is_plain:
+            check_length(changed.scheduler, self.model, self.hardware.gpu, self.parallelism)
+        return changed.with_links_given(**changes)
+
+    def with_links_given(self, **settings: Any) -> "Deployment":
+        """Records the first of `settings` that says how pools are joined. A domain's size says more than a NIC."""
+        given = {name for name, value in settings.items() if value is not None}
+        link = LinkGiven.NIC if given & {"nic_bandwidth", "nic_latency"} else LinkGiven.NOTHING
+        link = LinkGiven.DOMAIN if "hb_domain_size" in given else link
+        return dataclasses.replace(self, link_given=self.link_given + link.value * (self.link_given == 0))
 
     def step_cost(self) -> StepCost:
         return step_cost(self.shard, self.calibration, self.scheduler.largest_graph())

@@ -3,16 +3,17 @@
 import dataclasses
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxsim.costs.numbers import library
 from jaxsim.errors import InputError
+from jaxsim.module import Module
 from jaxsim.serving.cluster import Cluster, KvTransfer
-from jaxsim.serving.deployment import Deployment
+from jaxsim.serving.deployment import Deployment, LinkGiven
 from jaxsim.serving.result import Result
 from jaxsim.serving.settings import NUMBERS
 from jaxsim.serving.upkeep import Upkeep
@@ -23,7 +24,7 @@ _SHARED_FABRIC = {"kind": "fabric", "radix": "radix", "oversubscription": "overs
 _TYPICAL_BYTES = 2.0**27  # A GPU's part of a prompt's KV. An HB link's efficiency is read at this size.
 
 
-class Disaggregated(eqx.Module):
+class Disaggregated(Module):
     """Build it with `disaggregate`. It goes wherever a `Deployment` does."""
 
     prefill: Deployment
@@ -37,6 +38,21 @@ class Disaggregated(eqx.Module):
     def pools(self) -> tuple[Deployment, ...]:
         return self.prefill, self.decode
 
+    @property
+    def are_apart(self) -> ArrayLike:
+        """Whether the pools have HB domains of their own, however small they are.
+
+        They do if their GPUs differ, or if a NIC's figure was given and no domain's size.
+        """
+        links = [pool.link_given for pool in self.pools]
+        is_mixed = self.prefill.hardware.gpu.name != self.decode.hardware.gpu.name
+        return is_mixed | (library(links).maximum(*links) == LinkGiven.NIC.value)
+
+    @property
+    def shares_domain(self) -> bool:
+        """Whether the KV is pulled inside one HB domain, and not through NICs."""
+        return not self.are_apart and all(self.gpus <= pool.fabric.hb_domain_size for pool in self.pools)
+
     def replace(self, **changes: Any) -> "Disaggregated":
         """As `Deployment.replace`, in both pools, or in one for a name that starts with `prefill_` or `decode_`."""
         prefill, decode = (pool.replace(**own) for pool, own in zip(self.pools, by_pool(changes), strict=True))
@@ -48,7 +64,7 @@ class Disaggregated(eqx.Module):
         return Cluster((self.prefill.pool(), self.decode.pool()), self._transfer())
 
     def upkeep(self) -> Upkeep:
-        return jax.tree.map(jnp.add, self.prefill.upkeep(), self.decode.upkeep())
+        return self.prefill.upkeep().plus(self.decode.upkeep())
 
     def notes(self, result: Result | None = None) -> list[str]:
         """What in either pool's costs was borrowed, scaled or extrapolated."""
@@ -63,10 +79,9 @@ class Disaggregated(eqx.Module):
             pulled_bytes / gpus * max(map(len, split.stage_layers(model)))
             for split, gpus in ((source, senders), (destination, destination.tensor))
         ]
-        is_mixed = self.prefill.hardware.gpu.name != self.decode.hardware.gpu.name
         aligned_gpus = source.tensor if source.tensor == destination.tensor else 0
         fabrics = self.prefill.fabric, self.decode.fabric
-        return _priced_transfer(fabrics, np.array(token_bytes), self.gpus, is_mixed, aligned_gpus)
+        return _priced_transfer(fabrics, np.array(token_bytes), self.gpus, self.are_apart, aligned_gpus)
 
 
 def disaggregate(prefill: Deployment, decode: Deployment) -> Disaggregated:
@@ -99,13 +114,13 @@ def _priced_transfer(
     fabrics: tuple[Fabric, Fabric],
     token_bytes: Float[Array, "2"],
     gpus: ArrayLike,
-    is_mixed: ArrayLike,
+    are_apart: ArrayLike,
     aligned_gpus: ArrayLike,
 ) -> KvTransfer:
-    """The pools share an HB domain only if they fit in one and have one kind of GPU. So all pairs are alike."""
+    """The pools share an HB domain only if they fit in one, and are not kept apart. So all pairs are alike."""
     fabric: Fabric = jax.tree.map(lambda *sides: jnp.stack(sides), *fabrics)
     (whole,) = nested_groups([gpus], fabric.hb_domain_size.min())
-    domains = jnp.where(is_mixed & (whole.domains < 2), 2, whole.domains)
+    domains = jnp.where(are_apart & (whole.domains < 2), 2, whole.domains)
     apart = jnp.where(domains > 2, domains / 2, domains - 1)
     # A GPU and its peer are on the same rail only if equal tensor-parallel groups fill the domains.
     cross_rail = aligned_gpus < fabric.hb_domain_size.max()
@@ -122,7 +137,7 @@ def _check_pair(prefill: Deployment, decode: Deployment) -> None:
             f"The prefill pool's KV cache is {first.kv_precision} and the decode pool's {second.kv_precision}. "
             "Give both the same --kv-cache-dtype."
         )
-    if dataclasses.replace(first, precision=second.precision, expert_precision=second.expert_precision) != second:
+    if first.in_precision("bf16") != second.in_precision("bf16"):
         raise InputError(f"The prefill pool runs {first.name} and the decode pool {second.name}. Give both one model.")
     if prefill.scheduler.block_size != decode.scheduler.block_size:
         raise InputError("The pools' KV blocks differ in size. Give both the same --block-size.")

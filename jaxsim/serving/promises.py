@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxsim.errors import InputError
+from jaxsim.module import Module
 from jaxsim.serving.statistics import PERCENTILES, Slo, Summary
 from jaxsim.specs.names import suggest
 
@@ -20,7 +20,7 @@ LATENCIES = tuple(
 STEADY_LIVES = 4
 
 
-class Promises(eqx.Module):
+class Promises(Module):
     """Limits on statistics, and the share of requests that must meet an SLO."""
 
     limits_ms: dict[str, Float[ArrayLike, ""]]

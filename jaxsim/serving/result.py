@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-import equinox as eqx
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxsim.module import Module
 from jaxsim.serving.scheduler import Failure
 from jaxsim.serving.statistics import Summary, Times
+from jaxsim.workload import Workload
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,7 +32,7 @@ class Use(NamedTuple):
     free_blocks: Int[Array, " ranks"]  # At the end.
 
 
-class Result(eqx.Module):
+class Result(Module):
     """Arrays by request are in the workload's order. A failed request has a `failure`, and NaN for its later times."""
 
     summary: Summary  # Under the keys of `vllm bench serve`.
@@ -50,6 +51,7 @@ class Result(eqx.Module):
     use: tuple[Use, ...]
     largest: Largest
     log_rows: Int[Array, ""]  # What differentiating this run needs.
+    workload: Workload | None = None  # What `simulate` was given.
 
     @property
     def ttft_s(self) -> Float[Array, " n"]:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxsim.costs.numbers import library
 from jaxsim.errors import InputError
+from jaxsim.module import Module
 from jaxsim.step.cost import LARGEST_GRAPH_TOKENS
 from jaxsim.workload import Column
 
@@ -32,7 +33,7 @@ class Failure(IntEnum):
         return self.name.lower() if self else ""
 
 
-class Scheduler(eqx.Module):
+class Scheduler(Module):
     """`vllm serve`'s flags, and how the model uses KV. Limits can sit on a `vmap` axis; a static field recompiles."""
 
     max_num_seqs: int | Int[Array, ""]

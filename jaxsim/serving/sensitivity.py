@@ -12,15 +12,16 @@ from jaxtyping import Array
 
 from jaxsim.costs import Calibration
 from jaxsim.costs.calibration import REGIME_FIELDS
+from jaxsim.kernel import on_chosen_device
 from jaxsim.programs import KeptJit
 from jaxsim.serving.buckets import bucket
 from jaxsim.serving.deployment import Deployment
 from jaxsim.serving.derivative import Outcome, log_rows_for, outcome
-from jaxsim.serving.disaggregation import PREFIXES, Disaggregated
+from jaxsim.serving.disaggregation import Disaggregated
 from jaxsim.serving.experiment import Experiment
 from jaxsim.serving.result import Result
 from jaxsim.serving.serve import experiment_of, result_of
-from jaxsim.serving.simulation import check_precision, with_upkeep
+from jaxsim.serving.simulation import check_arguments, finished
 from jaxsim.serving.statistics import Slo, Summary
 from jaxsim.serving.upkeep import Upkeep, upkeep_summary
 from jaxsim.workload import Workload
@@ -47,12 +48,16 @@ def inputs_of(deployment: Deployment | Disaggregated) -> list[str]:
 
 def scaled(deployment: _Deployed, workload: Workload, factors: dict[str, Array]) -> tuple[_Deployed, Workload]:
     """Both, with each named input multiplied by its factor in every pool. `flops` stands for every precision's."""
-    changes = {}
-    for prefix, pool in zip(PREFIXES if len(deployment.pools) > 1 else [""], deployment.pools, strict=True):
+    pools = []
+    for pool in deployment.pools:
+        changes = {}
         for name, now in pool.numbers.items():
             if (key := "flops" if name.endswith("_flops") and "flops" in factors else name) in factors:
-                changes[prefix + name] = now * factors[key]
-    return cast(_Deployed, deployment.replace(**changes)), workload.at_rate(factors.get("rate", 1.0))
+                changes[name] = now * factors[key]
+        # Scaling a link does not move the pools.
+        pools.append(dataclasses.replace(pool.replace(**changes), link_given=pool.link_given))
+    changed = Disaggregated(*pools) if isinstance(deployment, Disaggregated) else pools[0]
+    return cast(_Deployed, changed), workload.at_rate(factors.get("rate", 1.0))
 
 
 def elasticities(
@@ -66,7 +71,7 @@ def result_and_elasticities(
     deployment: Deployment | Disaggregated, workload: Workload, slo: Slo | None = None
 ) -> tuple[Result, dict[str, dict[str, float]]]:
     """Both from one program, which spares compiling the engine for `simulate` as well."""
-    check_precision(workload)
+    check_arguments(deployment, workload, slo)
     cluster, inputs = deployment.cluster(), inputs_of(deployment)
     given = experiment_of(cluster, workload, slo), deployment.upkeep()
 
@@ -78,9 +83,10 @@ def result_and_elasticities(
         dict(zip(inputs, np.eye(len(inputs)), strict=True))
     )
     log_rows = log_rows_for(cluster, workload)
-    run, values, slopes = _slopes(given, changes, log_rows=bucket(log_rows))
+    slopes_of = on_chosen_device(_slopes)
+    run, values, slopes = slopes_of(given, changes, log_rows=bucket(log_rows))
     if cluster.is_one_engine and run.counts.log_rows > log_rows:
-        run, values, slopes = _slopes(given, changes, log_rows=bucket(int(run.counts.log_rows)))
+        run, values, slopes = slopes_of(given, changes, log_rows=bucket(int(run.counts.log_rows)))
     values, slopes = jax.device_get((values, slopes))
     elasticity = {
         statistic: {
@@ -89,7 +95,7 @@ def result_and_elasticities(
         }
         for statistic, value in values.items()
     }
-    return with_upkeep(given[1], result_of(run, workload)), elasticity
+    return finished(result_of(run, workload), given[1], workload), elasticity
 
 
 def _is_float(tree: Any) -> Any:

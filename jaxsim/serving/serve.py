@@ -11,6 +11,7 @@ from jax.core import Tracer
 from jaxtyping import Array
 
 from jaxsim.errors import InputError
+from jaxsim.kernel import on_chosen_device
 from jaxsim.serving.buckets import padded_in_send_order, resized
 from jaxsim.serving.cluster import Cluster, KvTransfer, Pool
 from jaxsim.serving.derivative import Outcome, log_rows_for, outcome
@@ -33,10 +34,15 @@ def serve(
     may_overflow: bool = True,
 ) -> Result:
     """`simulate` for costs that are already tables, or any pytrees that act as a `StepCost` does."""
-    experiment = experiment_of(cluster, workload, slo)
-    if log_rows is None or not cluster.is_one_engine:
-        log_rows = log_rows_for(cluster, workload)
-    return result_of(outcome(experiment, log_rows, may_overflow), workload)
+    rows = log_rows if log_rows is not None and cluster.is_one_engine else None
+
+    @on_chosen_device
+    def run() -> Result:
+        experiment = experiment_of(cluster, workload, slo)
+        done = outcome(experiment, log_rows_for(cluster, workload) if rows is None else rows, may_overflow)
+        return result_of(done, workload)
+
+    return run()
 
 
 def experiment_of(cluster: Cluster, workload: Workload, slo: Slo | None) -> Experiment:

@@ -9,9 +9,9 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import ArrayLike
 
-from jaxsim.costs import Calibration
+from jaxsim.costs import Calibration, KernelCosts
 from jaxsim.costs.numbers import as_float
-from jaxsim.errors import InputError
+from jaxsim.errors import InputError, check_type
 from jaxsim.serving.scheduler import Scheduler
 from jaxsim.specs import parse_bandwidth, parse_duration
 from jaxsim.topology import Prices
@@ -46,6 +46,14 @@ OTHERS: dict[str, Place] = {
     "router": ("router", "policy"),
     "prices": ("tariff", "network"),
 }
+_CLASSES: dict[str, type] = {
+    "kernels": KernelCosts,
+    "calibration": Calibration,
+    "prices": Prices,
+    "fabric": str,
+    "router": str,
+}
+_SWITCHES = ("enable_chunked_prefill", "enforce_eager", "enable_prefix_caching", "async_scheduling")
 _PARSERS = {
     **dict.fromkeys(("hb_bandwidth", "nic_bandwidth"), parse_bandwidth),
     **dict.fromkeys(("hb_latency", "nic_latency"), parse_duration),
@@ -80,9 +88,30 @@ def replaced(tree: Any, changes: dict[Place, Any]) -> Any:
 
 def number(name: str, value: Any) -> Any:
     """Checked, unless it is traced. A link's figures may be text with a unit."""
-    value = as_float(_PARSERS[name](value) if name in _PARSERS and isinstance(value, str) else value)
+    if name in _PARSERS and isinstance(value, str):
+        value = _PARSERS[name](value)
+    if _kind_of(value) not in "iuf":
+        raise InputError(f"{name} is {value!r:.60}; give a number.")
     check_amount(name, value)
+    return as_float(value)
+
+
+def other(name: str, value: Any) -> Any:
+    """One of `OTHERS`, if it is of the right type. A limit's range is checked when it is simulated."""
+    if name in _CLASSES:
+        if name != "fabric" or _kind_of(value) not in "iu":  # An index into `FABRICS` can be traced.
+            check_type(name, value, _CLASSES[name])
+    elif name in _SWITCHES:
+        if _kind_of(value) != "b":
+            check_type(name, value, bool)
+    elif _kind_of(value) not in "iu" and not (name == "long_prefill_token_threshold" and value is None):
+        raise InputError(f"{name} must be a whole number, not {value!r:.60}. It has no derivative, but can be vmapped.")
     return value
+
+
+def _kind_of(value: Any) -> str:
+    """NumPy's letter for the type of its elements."""
+    return (value if isinstance(value, Tracer) else np.asarray(value)).dtype.kind
 
 
 def check_amount(name: str, value: ArrayLike) -> None:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxsim.costs.numbers import is_traced
-from jaxsim.errors import InputError
+from jaxsim.errors import InputError, check_types
 from jaxsim.serving.cluster import Cluster
 from jaxsim.serving.deployment import Deployment
 from jaxsim.serving.disaggregation import Disaggregated
@@ -27,12 +27,12 @@ def simulate(
     With an `slo`, the summary has goodput. `log_rows` sizes the record that a derivative needs; a run that outgrows
     the default raises an error which says so.
     """
-    check_precision(workload)
-    cluster, upkeep = _tables_of(deployment)
-    return with_upkeep(upkeep, serve(cluster, workload, slo, log_rows=log_rows))
+    check_arguments(deployment, workload, slo)
+    cluster, upkeep = tables_of(deployment)
+    return finished(serve(cluster, workload, slo, log_rows=log_rows), upkeep, workload)
 
 
-def _tables_of(deployment: Deployment | Disaggregated) -> tuple[Cluster, Upkeep]:
+def tables_of(deployment: Deployment | Disaggregated) -> tuple[Cluster, Upkeep]:
     """The last deployment's are kept, since one often serves many loads and they take as long as 2,000 requests."""
     global _last_tables
     last = _last_tables
@@ -44,7 +44,8 @@ def _tables_of(deployment: Deployment | Disaggregated) -> tuple[Cluster, Upkeep]
     return tables
 
 
-def check_precision(workload: Workload) -> None:
+def check_arguments(deployment: Deployment | Disaggregated, workload: Workload, slo: Slo | None) -> None:
+    check_types(check_arguments, locals())
     if not jax.config.read("jax_enable_x64") or workload.arrival_s.dtype != np.float64:
         raise InputError(
             "jaxsim needs 64-bit times. Leave jax_enable_x64 on, as importing jaxsim sets it, "
@@ -52,7 +53,7 @@ def check_precision(workload: Workload) -> None:
         )
 
 
-def with_upkeep(upkeep: Upkeep, result: Result) -> Result:
-    """With the GPUs, dollars and joules in its summary."""
+def finished(result: Result, upkeep: Upkeep, workload: Workload) -> Result:
+    """With the GPUs, dollars and joules in its summary, and with its load."""
     added = upkeep_summary(upkeep, result.summary["output_throughput"])
-    return dataclasses.replace(result, summary=result.summary | added)
+    return dataclasses.replace(result, summary=result.summary | added, workload=workload)

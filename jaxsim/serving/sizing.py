@@ -46,7 +46,13 @@ def fewest_gpus(
             f"No number of replicas will do: {' or '.join(sorted(broken))} is out of bounds even when nearly idle. "
             "Loosen the limit, or choose a faster GPU or a larger --tensor-parallel-size."
         )
-    return min(sized, key=lambda each: (each.gpus, np.asarray(each.upkeep().usd_per_hour).item()))
+    return min(sized, key=lambda each: (each.gpus, _usd_per_hour(each)))
+
+
+def _usd_per_hour(deployment: Deployment) -> float:
+    """One without a price loses a tie."""
+    usd_per_hour = deployment.upkeep().usd_per_hour
+    return math.inf if usd_per_hour is None else np.asarray(usd_per_hour).item()
 
 
 def _sized(deployment: Deployment, workload: Workload, promises: Promises, guess: int) -> Deployment:

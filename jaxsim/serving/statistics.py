@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxsim.module import Module
 from jaxsim.serving.engine.token_gaps import TokenGaps
 from jaxsim.workload import Column
 
@@ -22,7 +22,7 @@ _SLO_SOFTNESS = 0.02
 Summary = dict[str, Array]
 
 
-class Slo(eqx.Module):
+class Slo(Module):
     """A request counts towards goodput if it meets every limit that is given."""
 
     ttft_s: Float[ArrayLike, ""] | None = None

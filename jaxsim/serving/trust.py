@@ -7,10 +7,12 @@ import numpy as np
 from jaxsim.costs.servers import MEASURED_KERNELS, ErrorSpread, server_fit
 from jaxsim.serving.deployment import Deployment
 from jaxsim.serving.disaggregation import Disaggregated
+from jaxsim.serving.overload import Saturation, latency_factors, saturation
 from jaxsim.serving.result import Result
 from jaxsim.step.notes import is_scaled
 
 _LABELS = {"mean_tpot_ms": "mean TPOT", "mean_ttft_ms": "mean TTFT"}
+_RANGED = ["mean_ttft_ms", "p99_ttft_ms", "mean_tpot_ms"]
 _FEW_HITS = 0.01
 _SHORTEST_SHARE = 0.8  # Of a benchmark's nominal length.
 
@@ -20,22 +22,74 @@ class ExpectedError(NamedTuple):
     errors: dict[str, ErrorSpread]  # By key of the summary.
     outside: list[str]  # How this run differs from every benchmark.
 
-    def sentences(self) -> list[str]:
+    def sentences(self, is_near_saturation: bool = False) -> list[str]:
         if self.left_out is None:
             return [f"Expected error: not cross-validated for {self.outside[0]}. jaxsim validate measures it on a run."]
         errors = ", ".join(
-            "{} {:.1f}% (p90 {:.0f}%)".format(label, *self.errors[metric]) for metric, label in _LABELS.items()
+            "{} {:,.1f}% (p90 {:,.0f}%)".format(label, *self.errors[metric]) for metric, label in _LABELS.items()
         )
-        lines = [f"Expected error: {errors}; the median on real closed-loop servers, each {self.left_out} held out."]
-        return lines + [f"Outside what was measured, so expect more: {'; '.join(self.outside)}."] * bool(self.outside)
+        basis = f"the median on real closed-loop servers, each {self.left_out} held out"
+        if is_near_saturation:
+            basis = "what the step's error implies at this load"
+        lines = [f"Expected error: {errors}; {basis}."]
+        if self.outside:
+            lines.append(f"Outside what was measured, so expect more: {'; '.join(self.outside)}.")
+        return lines
 
     def to_json(self) -> dict[str, Any]:
         errors = {metric: spread._asdict() for metric, spread in self.errors.items()}
         return {"left_out": self.left_out, **errors, "outside": self.outside}
 
 
+class LatencyRange(NamedTuple):
+    """What the latencies would be if every step were so much shorter or longer."""
+
+    step_error_percent: float
+    latencies_ms: dict[str, tuple[float, float]]  # The least and the most, by key of the summary.
+
+
+class Assessment(NamedTuple):
+    expected: ExpectedError
+    saturation: Saturation
+    ranges: dict[str, LatencyRange]  # At the step's "median" and "p90" error. Empty unless that could overload it.
+
+
 def expected_error(deployment: Deployment | Disaggregated, result: Result | None = None) -> ExpectedError:
-    """The cross-validated error of mean TTFT and TPOT. With a `result`, its load is checked against the benchmarks'."""
+    """The cross-validated error of mean TTFT and TPOT.
+
+    With a `result`, its load is checked against the benchmarks'. Near saturation, the errors are those that the step's
+    own error implies, which takes a few more simulations.
+    """
+    if result is None or np.ndim(result.summary["completed"]):
+        return _cross_validated(deployment, result)
+    return assess(deployment, result).expected
+
+
+def assess(deployment: Deployment | Disaggregated, result: Result) -> Assessment:
+    """How far to trust one run."""
+    expected, load = _cross_validated(deployment, result), saturation(deployment, result)
+    # A closed loop's TPOT is its step. Costs that were never cross-validated are taken to be as good as the best.
+    step_errors = (expected.errors or server_fit().errors["deployment"])["mean_tpot_ms"]
+    if load.utilization * (1 + step_errors.p90_percent / 100) < 1:
+        return Assessment(expected, load, {})
+    ranges, implied_percent = {}, {}
+    for name, percent in zip(("median", "p90"), step_errors, strict=True):
+        factors = latency_factors(deployment, result, [1 - percent / 100, 1 + percent / 100], _RANGED)
+        now = {metric: float(result.summary[metric]) for metric in _RANGED}
+        ends = {metric: (now[metric] * min(1, *each), now[metric] * max(1, *each)) for metric, each in factors.items()}
+        ranges[name] = LatencyRange(percent, ends)
+        implied_percent[name] = {metric: 100 * max(abs(one - 1) for one in each) for metric, each in factors.items()}
+    errors = {
+        metric: ErrorSpread(
+            round(max(spread.median_percent, implied_percent["median"][metric]), 1),
+            round(max(spread.p90_percent, implied_percent["p90"][metric]), 1),
+        )
+        for metric, spread in expected.errors.items()
+    }
+    return Assessment(expected._replace(errors=errors), load, ranges)
+
+
+def _cross_validated(deployment: Deployment | Disaggregated, result: Result | None) -> ExpectedError:
     fit, pools = server_fit(), deployment.pools
     if not all(pool.shard.server_groups for pool in pools):
         return ExpectedError(None, {}, ["a model's own profile"])

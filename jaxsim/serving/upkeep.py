@@ -1,51 +1,52 @@
 """What a deployment costs to run, in dollars and watts, with its share of the network."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxsim.costs.numbers import as_float
+from jaxsim.module import Module
 from jaxsim.programs import KeptJit, allow_as_outputs
+from jaxsim.serving.statistics import ratio
 from jaxsim.specs import Gpu
 from jaxsim.topology import Fabric, Prices, bill_of_materials
 
 # Assumptions, not quotations: round figures for a GPU with its host and electricity, without any network.
 ASSUMED_USD_PER_HOUR = {
     **{"a100": 1.5, "a800": 1.5, "h20": 1.5, "h100": 2.5, "h800": 2.5, "h200": 3.0, "b200": 5.0, "gb200": 6.0},
-    **{"rtx4090": 0.5, "l40s": 1.0, "rtxpro6000": 1.5},
+    **{"rtx4090": 0.5, "l40s": 1.0, "rtxpro6000": 1.5, "rtxpro6000-workstation": 1.5},
 }
-_ASSUMED_GPU_USD_PER_HOUR, _ASSUMED_GPU_POWER_W = 2.5, 700.0  # For any other.
 _HOURS_A_YEAR = 8766
 
 
-class Tariff(eqx.Module):
+class Tariff(Module):
     """The network is bought, at `network`'s prices, and written off evenly over `amortization_years`."""
 
-    gpu_usd_per_hour: Float[Array, ""] = eqx.field(converter=as_float)
-    gpu_power_w: Float[Array, ""] = eqx.field(converter=as_float)
-    amortization_years: Float[Array, ""] = eqx.field(converter=as_float)
+    gpu_usd_per_hour: Float[Array, ""] | None  # None if it is not known. There are then no dollars,
+    gpu_power_w: Float[Array, ""] | None  # and here no watts.
+    amortization_years: Float[Array, ""]
     network: Prices
 
 
-def assumed_usd_per_hour(gpu: Gpu) -> float:
-    return ASSUMED_USD_PER_HOUR.get(gpu.name, _ASSUMED_GPU_USD_PER_HOUR)
-
-
-def rated_power_w(gpu: Gpu) -> float:
-    return gpu.power_w or _ASSUMED_GPU_POWER_W
+def assumed_usd_per_hour(gpu: Gpu) -> float | None:
+    """None for a GPU that is not built in."""
+    return ASSUMED_USD_PER_HOUR.get(gpu.name)
 
 
 class Upkeep(NamedTuple):
     """The totals include the network's part. Nothing is static, so all deployments share a compilation."""
 
     gpus: ArrayLike
-    usd_per_hour: ArrayLike
-    power_w: ArrayLike
+    usd_per_hour: ArrayLike | None  # None without a GPU's price,
+    power_w: ArrayLike | None  # or without its watts.
     network_usd_per_hour: ArrayLike
     network_power_w: ArrayLike
+
+    def plus(self, other: "Upkeep") -> "Upkeep":
+        pairs: Any = zip(self, other, strict=True)
+        sums: list[Any] = [None if ours is None or theirs is None else ours + theirs for ours, theirs in pairs]
+        return Upkeep(*sums)
 
 
 allow_as_outputs(Upkeep)
@@ -57,8 +58,9 @@ def upkeep_of(gpus: ArrayLike, tariff: Tariff, fabric: Fabric) -> Upkeep:
     bill, share = bill_of_materials(fabric, tariff.network), gpus / fabric.gpus
     usd_per_hour = share * bill.total_cost_usd / (tariff.amortization_years * _HOURS_A_YEAR)
     power_w = share * bill.total_power_w
-    totals = gpus * tariff.gpu_usd_per_hour + usd_per_hour, gpus * tariff.gpu_power_w + power_w
-    return Upkeep(gpus, *totals, usd_per_hour, power_w)
+    total_usd_per_hour = None if tariff.gpu_usd_per_hour is None else gpus * tariff.gpu_usd_per_hour + usd_per_hour
+    total_power_w = None if tariff.gpu_power_w is None else gpus * tariff.gpu_power_w + power_w
+    return Upkeep(gpus, total_usd_per_hour, total_power_w, usd_per_hour, power_w)
 
 
 @jax.jit
@@ -66,8 +68,17 @@ def upkeep_summary(upkeep: Upkeep, output_throughput: Float[Array, ""]) -> dict[
     """Tokens are output tokens. Without any, the cost of one is infinite."""
     has_output = output_throughput > 0
     million_s = 1e6 / jnp.where(has_output, output_throughput, 1)
-    return upkeep._asdict() | {
-        "output_throughput_per_gpu": output_throughput / upkeep.gpus,
-        "usd_per_million_tokens": jnp.where(has_output, upkeep.usd_per_hour / 3600 * million_s, jnp.inf),
-        "joules_per_million_tokens": jnp.where(has_output, upkeep.power_w * million_s, jnp.inf),
-    }
+    summary = {name: value for name, value in upkeep._asdict().items() if value is not None}
+    summary["output_throughput_per_gpu"] = output_throughput / upkeep.gpus
+    if upkeep.usd_per_hour is not None:
+        summary["usd_per_million_tokens"] = jnp.where(has_output, upkeep.usd_per_hour / 3600 * million_s, jnp.inf)
+    if upkeep.power_w is not None:
+        summary["joules_per_million_tokens"] = jnp.where(has_output, upkeep.power_w * million_s, jnp.inf)
+    return summary
+
+
+def per_resource(name: str, request_rate: Array, upkeep: Upkeep) -> dict[str, Array]:
+    """`name` per GPU and per watt, in requests a second, and per dollar, in requests; of those that are known."""
+    usd_per_s = None if upkeep.usd_per_hour is None else upkeep.usd_per_hour / 3600
+    spent = {"gpu": upkeep.gpus, "usd": usd_per_s, "watt": upkeep.power_w}
+    return {f"{name}_per_{unit}": ratio(request_rate, each) for unit, each in spent.items() if each is not None}

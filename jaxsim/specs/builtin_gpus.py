@@ -1,6 +1,8 @@
 """Finding a GPU by name or path."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from jaxsim.errors import InputError
 from jaxsim.specs.gpu import NVLINK_LATENCY_S, PCIE_LATENCY_S, Gpu
@@ -8,38 +10,103 @@ from jaxsim.specs.gpu_sheet import read_sheet
 from jaxsim.specs.names import suggest
 from jaxsim.specs.units import GIB
 
-_SHEETS = {
-    # GiB, link GB/s and latency, memory GB/s, TFLOP/s in BF16, FP8 and FP4, HB domain, NIC Gb/s, watts, L2 MiB, pack.
-    "a100": (80, 300, NVLINK_LATENCY_S, 2039, 312, 0, 0, 8, 200, 400, 40, "a100"),
-    "a800": (80, 200, NVLINK_LATENCY_S, 2039, 312, 0, 0, 8, 200, 400, 40, "a100"),
-    "b200": (180, 900, NVLINK_LATENCY_S, 7700, 2250, 4500, 9000, 8, 800, 1000, 126, "b200"),
-    "gb200": (185, 900, NVLINK_LATENCY_S, 8000, 2500, 5000, 10000, 72, 800, 1200, 126, "gb200"),
-    "h100": (80, 450, NVLINK_LATENCY_S, 3350, 989, 1978, 0, 8, 400, 700, 50, "h100"),
-    "h20": (96, 450, NVLINK_LATENCY_S, 4000, 148, 296, 0, 8, 400, 400, 60, "h200"),
-    "h200": (141, 450, NVLINK_LATENCY_S, 4800, 989, 1978, 0, 8, 400, 700, 50, "h200"),
-    "h800": (80, 200, NVLINK_LATENCY_S, 3350, 989, 1978, 0, 8, 400, 700, 50, "h100"),
-    "l40s": (45, 32, PCIE_LATENCY_S, 864, 362, 724, 0, 8, 400, 350, 96, "l40s"),
-    "rtx4090": (25_250_627_584 / GIB, 32, PCIE_LATENCY_S, 1008, 165, 330, 0, 8, 400, 450, 72, ""),
-    "rtxpro6000": (95.6, 64, PCIE_LATENCY_S, 1792, 468, 936, 1872, 8, 400, 600, 128, "rtxpro6000"),
-}
-BUILTIN_GPUS = {
-    name: Gpu(
+_RESERVED_BYTES = GIB // 2  # About what `nvidia-smi` counts and PyTorch does not.
+
+
+def _gpu(
+    name: str,
+    *,
+    memory_gib: float,
+    memory_gb_per_s: float,
+    tflops: tuple[float, ...],  # Dense, in BF16 and then in FP8 and FP4 if it has them.
+    link_gb_per_s: float,
+    watts: float,
+    l2_mib: int,
+    pack: str,
+    nic_gbit_per_s: float = 400,
+    reserved_bytes: int = _RESERVED_BYTES,
+    **others: Any,
+) -> Gpu:
+    bf16, fp8, fp4, *_ = (*tflops, 0, 0)
+    gpu = Gpu(
         name,
-        round(gib * GIB),
-        link * 1e9,
-        latency_s,
-        memory * 1e9,
-        bf16 * 1e12,
-        fp8 * 1e12,
-        fp4 * 1e12,
-        domain,
-        nic * 1e9 / 8,
-        float(watts),
-        l2 * 2**20,
-        pack,
+        memory_bytes=round(memory_gib * GIB),
+        link_bandwidth_bytes_per_s=link_gb_per_s * 1e9,
+        memory_bandwidth_bytes_per_s=memory_gb_per_s * 1e9,
+        bf16_flops_per_s=bf16 * 1e12,
+        fp8_flops_per_s=fp8 * 1e12,
+        fp4_flops_per_s=fp4 * 1e12,
+        nic_bandwidth_bytes_per_s=nic_gbit_per_s * 1e9 / 8,
+        power_w=float(watts),
+        l2_cache_bytes=l2_mib * 2**20,
+        pack=pack,
+        reserved_bytes=reserved_bytes,
+        **others,
     )
-    for name, (gib, link, latency_s, memory, bf16, fp8, fp4, domain, nic, watts, l2, pack) in _SHEETS.items()
-}
+    return replace(gpu, link_latency_s=PCIE_LATENCY_S if gpu.is_on_pcie else NVLINK_LATENCY_S)
+
+
+_A100: dict[str, Any] = {"memory_gib": 80, "memory_gb_per_s": 2039, "tflops": (312,), "watts": 400, "l2_mib": 40}
+_HOPPER: dict[str, Any] = {"tflops": (989, 1978), "watts": 700, "l2_mib": 50}
+_BLACKWELL: dict[str, Any] = {"link_gb_per_s": 900, "l2_mib": 126}
+_RTX_PRO: dict[str, Any] = {"memory_gib": 95.6, "tflops": (468, 936, 1872), "link_gb_per_s": 64, "watts": 600}
+_GPUS = (
+    _gpu("a100", **_A100, link_gb_per_s=300, nic_gbit_per_s=200, pack="a100"),
+    _gpu("a800", **_A100, link_gb_per_s=200, nic_gbit_per_s=200, pack="a100"),
+    _gpu(
+        "b200", **_BLACKWELL, memory_gib=180, memory_gb_per_s=7700, tflops=(2250, 4500, 9000), watts=1000, pack="b200"
+    ),
+    _gpu(
+        "gb200",
+        **_BLACKWELL,
+        memory_gib=185,
+        memory_gb_per_s=8000,
+        tflops=(2500, 5000, 10000),
+        watts=1200,
+        nic_gbit_per_s=800,
+        hb_domain_size=72,
+        gpus_per_host=4,
+        pack="gb200",
+    ),
+    _gpu("h100", **_HOPPER, memory_gib=79.6, memory_gb_per_s=3350, link_gb_per_s=450, pack="h100"),
+    _gpu(
+        "h20",
+        memory_gib=96,
+        memory_gb_per_s=4000,
+        tflops=(148, 296),
+        link_gb_per_s=450,
+        watts=400,
+        l2_mib=60,
+        pack="h200",
+    ),
+    # The memory of the H200 and of the RTX 4090 is PyTorch's figure already.
+    _gpu("h200", **_HOPPER, memory_gib=139.8, reserved_bytes=0, memory_gb_per_s=4800, link_gb_per_s=450, pack="h200"),
+    _gpu("h800", **_HOPPER, memory_gib=79.6, memory_gb_per_s=3350, link_gb_per_s=200, pack="h100"),
+    _gpu(
+        "l40s",
+        memory_gib=45,
+        memory_gb_per_s=864,
+        tflops=(362, 724),
+        link_gb_per_s=32,
+        watts=350,
+        l2_mib=96,
+        pack="l40s",
+    ),
+    _gpu(
+        "rtx4090",
+        memory_gib=25_250_627_584 / GIB,
+        reserved_bytes=0,
+        memory_gb_per_s=1008,
+        tflops=(165, 330),
+        link_gb_per_s=32,
+        watts=450,
+        l2_mib=72,
+        pack="",
+    ),
+    _gpu("rtxpro6000", **_RTX_PRO, memory_gb_per_s=1597, l2_mib=128, pack="rtxpro6000"),  # The Server Edition.
+    _gpu("rtxpro6000-workstation", **_RTX_PRO, memory_gb_per_s=1792, l2_mib=128, pack="rtxpro6000"),
+)
+BUILTIN_GPUS = {gpu.name: gpu for gpu in _GPUS}
 
 
 def load_gpu(name_or_path: str | Path) -> Gpu:
@@ -47,7 +114,11 @@ def load_gpu(name_or_path: str | Path) -> Gpu:
     name = str(name_or_path)
     if name.lower().endswith(".toml"):
         return read_sheet(Path(name))
-    key = "".join(filter(str.isalnum, name.lower())).removesuffix("sxm").removesuffix("server")
-    if key not in BUILTIN_GPUS:
-        raise InputError(f"Unknown GPU {name!r}. {suggest(name, BUILTIN_GPUS)} A .toml spec sheet describes any other.")
-    return BUILTIN_GPUS[key]
+    key = _letters_and_digits(name).removesuffix("sxm").removesuffix("server")
+    if gpu := next((gpu for gpu in _GPUS if _letters_and_digits(gpu.name) == key), None):
+        return gpu
+    raise InputError(f"Unknown GPU {name!r}. {suggest(name, BUILTIN_GPUS)} A .toml spec sheet describes any other.")
+
+
+def _letters_and_digits(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))

@@ -37,6 +37,7 @@ BUILTIN_MODELS = (
     replace(_QWEN3_235B, name="Qwen3-235B-A22B-FP8").quantized("fp8_block"),
     replace(_MINIMAX, qk_norm=True, qk_norm_across_heads=True).quantized("fp8_block"),
     _DEEPSEEK.quantized("fp8_block"),
+    replace(_DEEPSEEK, name="DeepSeek-V3").quantized("fp8_block"),
     replace(
         _DEEPSEEK,
         name="Kimi-K2.5",
@@ -75,7 +76,11 @@ GPT_MODELS = tuple(
     ModelShape(f"GPT-{size}", layers, h, a, a, h // a, 4 * h, 51200, 2048, tied_embeddings=True, gated_mlp=False)
     for size, (layers, h, a) in _GPT_SIZES.items()
 )
-_UNSUPPORTED = {"Qwen3.5-397B-A17B": "linear attention"}
+_LATER_RELEASES = {  # Other weights, of the same shapes.
+    "DeepSeek-R1-0528": "DeepSeek-R1",
+    **dict.fromkeys(("DeepSeek-V3-0324", "DeepSeek-V3.1", "DeepSeek-V3.1-Terminus"), "DeepSeek-V3"),
+}
+_UNSUPPORTED = {"Qwen3.5-397B-A17B": "linear attention", "DeepSeek-V3.2": "sparse attention"}
 _PUBLISHER_OF = {  # By the start of a model's name.
     **{"Meta-Llama": "meta-llama", "Mixtral": "mistralai", "Qwen": "Qwen", "DeepSeek": "deepseek-ai"},
     **{"Kimi": "moonshotai", "MiniMax": "MiniMaxAI", "gpt-oss": "openai"},
@@ -93,6 +98,8 @@ def load_model(name_or_path: str | Path) -> ModelShape:
     for model in BUILTIN_MODELS + GPT_MODELS:
         if _key(model.name) == _key(name):
             return model
+    if release := next((each for each in _LATER_RELEASES if _key(each) == _key(name)), None):
+        return replace(load_model(_LATER_RELEASES[release]), name=release)
     for known, features in _UNSUPPORTED.items():
         if _key(known) == _key(name):
             raise unsupported(known, features)
@@ -117,10 +124,10 @@ def load_model(name_or_path: str | Path) -> ModelShape:
 
 def hub_id(name: str) -> str:
     """A built-in model's bare name as Hugging Face has it. Any other name is kept."""
-    for model in BUILTIN_MODELS:
-        if "/" not in name and _key(model.name) == _key(name):
-            publisher = next(each for start, each in _PUBLISHER_OF.items() if model.name.startswith(start))
-            return f"{publisher}/{(name if 'instruct' in name.lower() else model.name).removeprefix('Meta-')}"
+    for known in (*(model.name for model in BUILTIN_MODELS), *_LATER_RELEASES):
+        if "/" not in name and _key(known) == _key(name):
+            publisher = next(each for start, each in _PUBLISHER_OF.items() if known.startswith(start))
+            return f"{publisher}/{(name if 'instruct' in name.lower() else known).removeprefix('Meta-')}"
     return name
 
 

@@ -9,7 +9,7 @@ from jaxsim.specs.units import GIB
 # Per hop. Vendors publish no latencies, so these are assumptions.
 NVLINK_LATENCY_S = 2e-6
 PCIE_LATENCY_S = 5e-6
-_FASTEST_PCIE_BYTES_PER_S = 128e9  # Generation 6, with 16 lanes.
+FASTEST_PCIE_BYTES_PER_S = 128e9  # Generation 6, with 16 lanes.
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Gpu:
     power_w: float = 0.0
     l2_cache_bytes: int = 2**26
     pack: str = ""  # The built-in pack whose kernels it runs, scaled to this sheet. By default, the median of all.
+    reserved_bytes: int = 0  # Of the memory, what the driver keeps. PyTorch, and so vLLM, sees only the rest.
+    gpus_per_host: int = 8
 
     def __post_init__(self) -> None:
         positive = ("memory_bytes", "link_bandwidth_bytes_per_s", "hb_domain_size", "nic_bandwidth_bytes_per_s")
@@ -43,7 +45,11 @@ class Gpu:
 
     @property
     def is_on_pcie(self) -> bool:
-        return self.link_bandwidth_bytes_per_s <= _FASTEST_PCIE_BYTES_PER_S
+        return self.link_bandwidth_bytes_per_s <= FASTEST_PCIE_BYTES_PER_S
+
+    @property
+    def usable_bytes(self) -> int:
+        return self.memory_bytes - self.reserved_bytes
 
     @property
     def has_spec_sheet(self) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from typing import NamedTuple
 
 from jaxsim.errors import InputError
@@ -11,11 +12,11 @@ from jaxsim.specs.parallelism import GATHERING, MAX_STAGES, Parallelism
 from jaxsim.specs.precision import BYTES_PER_ELEMENT
 from jaxsim.specs.units import GIB
 
-# vLLM sizes the cache after a trial of top-p sampling, which holds 16-bit logits (2), their 32-bit copy (4),
-# and sorted values with 64-bit indices (12) in each of a radix sort's two buffers.
-_SAMPLER_BYTES_PER_LOGIT = 2 + 4 + 2 * 12
+# vLLM sizes the cache after a trial of top-p sampling. That holds 16-bit logits (2), their 32-bit copy (4), the
+# 64-bit indices that go into the sort (8), and sorted values with indices (12) in each of a radix sort's two buffers.
+_SAMPLER_BYTES_PER_LOGIT = 2 + 4 + 8 + 2 * 12
 # Round allowances for what is allocated outside PyTorch.
-_LIBRARY_BYTES = GIB // 8
+_LIBRARY_BYTES = GIB // 16
 _NCCL_BYTES = GIB // 2
 _LEAST_BLOCKS = 2
 _EXPERT_CHUNK_TOKENS = 16_384  # The experts take the tokens gathered from all ranks so many at a time.
@@ -45,11 +46,12 @@ def kv_blocks(
         raise InputError(f"gpu_memory_utilization is {gpu_memory_utilization}; give a fraction above 0, up to 1.")
     if min(block_size, max_num_batched_tokens, max_num_seqs) < 1:
         raise InputError("block_size, max_num_batched_tokens and max_num_seqs must each be at least 1.")
-    allowed_bytes = gpu.memory_bytes * gpu_memory_utilization
+    allowed_bytes = gpu.usable_bytes * gpu_memory_utilization
 
     def stage(split: Parallelism, layers: range) -> _Stage:
         block_bytes = block_size * len(layers) * model.kv_bytes(split.tensor)
-        weight_bytes = model.weight_bytes(split.tensor, layers, split.local_experts(model) / split.expert_slices)
+        experts = split.local_experts(model) / split.expert_slices * _expert_padding(model, gpu, split)
+        weight_bytes = model.weight_bytes(split.tensor, layers, experts)
         sampled = min(max_num_seqs, max_num_batched_tokens) * (layers.stop == model.layers)
         working_bytes = _activation_bytes(model, split, max_num_batched_tokens, sampled) + _LIBRARY_BYTES
         working_bytes += _NCCL_BYTES * (split.gpus > 1)
@@ -66,12 +68,35 @@ def kv_blocks(
             (f"It fits with {flag}." for flag in fitting),
             "Choose a larger GPU, a smaller --quantization or a higher --gpu-memory-utilization.",
         )
+        if weight_bytes < allowed_bytes:
+            remedy += " A lower --max-num-seqs or --max-num-batched-tokens needs less working memory."
         raise InputError(
             f"{model.name} does not fit on {gpu.name} at {_sizes(parallelism)}, by "
             f"{(_LEAST_BLOCKS - blocks) * block_bytes / GIB:.2f} GiB a GPU: weights take {weight_bytes / GIB:.1f} GiB "
             f"and working memory {working_bytes / GIB:.1f} of the {allowed_bytes / GIB:.1f} allowed. {remedy}"
         )
     return int(blocks)
+
+
+def sequence_blocks(model: ModelShape, tokens: int, block_size: int, tokens_in_flight: int) -> int:
+    """The KV blocks that vLLM demands at start-up for one sequence of `tokens`, with the placeholder.
+
+    A sliding layer holds its window and the chunks of the steps in flight, which may start inside a block.
+    """
+    windowed = min(model.sliding_window - 1 + tokens_in_flight, tokens)
+    full_blocks = (model.layers - model.sliding_layers) * math.ceil(tokens / block_size)
+    sliding_blocks = model.sliding_layers * (math.ceil(windowed / block_size) + 1)
+    return math.ceil((full_blocks + sliding_blocks) / model.layers) + 1
+
+
+def _expert_padding(model: ModelShape, gpu: Gpu, parallelism: Parallelism) -> float:
+    """How many times its size an expert takes. vLLM pads MXFP4 matrices to the tiles of FlashInfer or of Marlin."""
+    if model.expert_precision != "mxfp4":
+        return 1.0
+    runs_flashinfer = gpu.fp4_flops_per_s > 0 and not gpu.is_on_pcie
+    width = model.intermediate_size / parallelism.expert_slices
+    tiles = (model.hidden_size, 256), (width, 256 if runs_flashinfer else 128)
+    return math.prod(math.ceil(size / tile) * tile / size for size, tile in tiles)
 
 
 def _sizes(parallelism: Parallelism) -> str:

@@ -1,5 +1,6 @@
 """The dimensions of a decoder-only transformer."""
 
+from collections import Counter
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, get_args
 
@@ -17,6 +18,14 @@ class Matrix(NamedTuple):
     inputs: int
     precision: Precision
     repeats: int  # In the whole model.
+
+
+class OtherPrecision(NamedTuple):
+    """A matrix that a checkpoint stores differently from most, in some or all of its layers."""
+
+    matrix: str  # As `attention_matrices` and `mlp_matrices` name it, or "experts".
+    precision: Precision
+    layers: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -50,10 +59,13 @@ class ModelShape:
     expert_precision: Precision = "bf16"  # Of routed experts.
     kv_precision: KvPrecision = "bf16"
     gated_mlp: bool = True  # GPT's MLP has two matrices, not three.
+    other_precisions: tuple[OtherPrecision, ...] = ()  # Exceptions to `precision` and `expert_precision`.
 
     def __post_init__(self) -> None:
+        others = tuple(OtherPrecision(name, each, tuple(layers)) for name, each, layers in self.other_precisions)
+        object.__setattr__(self, "other_precisions", others)  # A cost file gives lists, which cannot be hashed.
         for field in fields(self):
-            value, choices = getattr(self, field.name), get_args(field.type)
+            value, choices = getattr(self, field.name), get_args(field.type) if field.name.endswith("precision") else ()
             least = 0 if field.default == 0 else 1
             if field.type is int and (type(value) is not int or value < least):
                 raise InputError(f"{self.name}: {field.name} is {value!r}; give a whole number of at least {least}.")
@@ -90,6 +102,27 @@ class ModelShape:
         return self.layers - self.dense_layers if self.experts else 0
 
     @property
+    def precisions(self) -> set[Precision]:
+        """All that the matrices of its layers are stored in."""
+        routed = [self.expert_precision] if self.experts else []
+        return {self.precision, *routed, *(other.precision for other in self.other_precisions)}
+
+    def layers_by_precision(self, matrix: str, layers: range) -> dict[Precision, int]:
+        """How many of `layers` store `matrix` in each precision, the commonest first."""
+        counts = Counter[Precision]()
+        for other in self.other_precisions:
+            if other.matrix == matrix:
+                counts[other.precision] += sum(layer in layers for layer in other.layers)
+        usual = self.expert_precision if matrix == "experts" else self.precision
+        counts[usual] += len(layers) - counts.total()
+        return dict((+counts).most_common())
+
+    def in_precision(self, precision: Precision) -> "ModelShape":
+        """With every matrix of its layers in `precision`."""
+        routed = precision if self.experts else "bf16"
+        return replace(self, precision=precision, expert_precision=routed, other_precisions=())
+
+    @property
     def kernel_shape(self) -> dict[str, Any]:
         """The dimensions and precisions that kernel times depend on. Models that agree on them can share a profile."""
         return {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _BESIDE_KERNELS}
@@ -106,15 +139,24 @@ class ModelShape:
         if quantization is not None and quantization not in get_args(Precision):
             choices = ", ".join(get_args(Precision))
             raise InputError(f"--quantization {quantization} is not modelled. Choose from {choices}.")
-        stored = self.expert_precision if self.experts else self.precision
+        model = replace(self, kv_precision=kv_precision)
         # To vLLM, a checkpoint with block scales is `fp8` too.
-        wanted: Any = stored if quantization is None or (quantization, stored) == ("fp8", "fp8_block") else quantization
-        only_experts = self.precision == "bf16" != stored
+        if quantization is None or (quantization == "fp8" and self.precisions - {"bf16"} == {"fp8_block"}):
+            return model
+        wanted: Any = quantization
+        if wanted == "bf16" or self.precisions == {"bf16"}:
+            return model.in_precision(wanted)
+
+        def converted(stored: Precision) -> Precision:
+            return stored if stored == "bf16" else wanted
+
         return replace(
-            self,
-            precision=self.precision if only_experts or quantization is None else wanted,
-            expert_precision=wanted if self.experts else "bf16",
-            kv_precision=kv_precision,
+            model,
+            precision=converted(self.precision),
+            expert_precision=converted(self.expert_precision),
+            other_precisions=tuple(
+                each._replace(precision=converted(each.precision)) for each in self.other_precisions
+            ),
         )
 
     def splits_over(self, tensor_parallel_size: int) -> bool:
@@ -152,8 +194,8 @@ class ModelShape:
         """Of one token, in one layer on one GPU."""
         return int(self.kv_width(tensor_parallel_size) * BYTES_PER_WEIGHT[self.kv_precision])
 
-    def attention_matrices(self, tensor_parallel_size: int = 1) -> dict[str, Matrix]:
-        """The projections around attention, under vLLM's names."""
+    def attention_matrices(self, tensor_parallel_size: int = 1, layers: range | None = None) -> dict[str, Matrix]:
+        """The projections around attention, under vLLM's names, in `layers` or else in all."""
         hidden, heads, kv_width = self.hidden_size, self.heads // tensor_parallel_size, self.kv_width()
         width = heads * self.head_dim
         if self.kv_lora_rank:
@@ -165,28 +207,41 @@ class ModelShape:
         else:
             shapes = {"qkv_proj": (width + self.kv_width(tensor_parallel_size), hidden)}
         shapes["o_proj"] = (hidden, width)
-        return {name: Matrix(*shape, self.precision, self.layers) for name, shape in shapes.items()}
+        return self._stored(shapes, range(self.layers) if layers is None else layers)
 
-    def mlp_matrices(self, tensor_parallel_size: int = 1) -> dict[str, Matrix]:
+    def mlp_matrices(self, tensor_parallel_size: int = 1, layers: range | None = None) -> dict[str, Matrix]:
         """The plain MLPs and the shared experts, which every token goes through."""
-        plain = (
-            (self.dense_intermediate_size, self.dense_layers) if self.experts else (self.intermediate_size, self.layers)
-        )
-        matrices = {}
-        for prefix, (size, count) in {"": plain, "shared_": (self.shared_intermediate_size, self.moe_layers)}.items():
+        plain_layers, moe_layers = self.split_by_mlp(range(self.layers) if layers is None else layers)
+        plain_size = self.dense_intermediate_size if self.experts else self.intermediate_size
+        matrices: dict[str, Matrix] = {}
+        for prefix, size, held in (
+            ("", plain_size, plain_layers),
+            ("shared_", self.shared_intermediate_size, moe_layers),
+        ):
             if size:
                 width = size // tensor_parallel_size
-                up_width = (1 + self.gated_mlp) * width
-                matrices[f"{prefix}gate_up_proj"] = Matrix(up_width, self.hidden_size, self.precision, count)
-                matrices[f"{prefix}down_proj"] = Matrix(self.hidden_size, width, self.precision, count)
+                shapes = {
+                    f"{prefix}gate_up_proj": ((1 + self.gated_mlp) * width, self.hidden_size),
+                    f"{prefix}down_proj": (self.hidden_size, width),
+                }
+                matrices |= self._stored(shapes, held)
         return matrices
+
+    def _stored(self, shapes: dict[str, tuple[int, int]], layers: range) -> dict[str, Matrix]:
+        """A matrix whose precision differs between layers appears again, with the rarer precision after its name."""
+        return {
+            f"{name}_{precision}" if place else name: Matrix(*shape, precision, count)
+            for name, shape in shapes.items()
+            for place, (precision, count) in enumerate(self.layers_by_precision(name, layers).items())
+        }
 
     def head_matrix(self, tensor_parallel_size: int = 1) -> Matrix:
         return Matrix(-(-self.vocab_size // tensor_parallel_size), self.hidden_size, "bf16", 1)
 
-    def moe_layers_among(self, layers: range) -> int:
-        """The dense layers come first."""
-        return len(range(max(layers.start, self.dense_layers), layers.stop)) if self.experts else 0
+    def split_by_mlp(self, layers: range) -> tuple[range, range]:
+        """Those with a plain MLP, which come first, and those with experts."""
+        first_moe = min(max(layers.start, self.layers - self.moe_layers), layers.stop)
+        return range(layers.start, first_moe), range(first_moe, layers.stop)
 
     def parameters(self, tensor_parallel_size: int = 1) -> int:
         """On one GPU. Biases, vision towers and layers for multi-token prediction are left out."""
@@ -204,18 +259,15 @@ class ModelShape:
     def _weights(self, degree: int, layers: range | None = None, experts: float | None = None) -> list[Matrix]:
         layers = range(self.layers) if layers is None else layers
         experts = self.experts / degree if experts is None else experts
-        count, moe = len(layers), self.moe_layers_among(layers)
+        _, moe_layers = self.split_by_mlp(layers)
         is_first, is_last = layers.start == 0, layers.stop == self.layers
         tables = is_first or is_last if self.tied_embeddings else is_first + is_last  # The embedding and the head.
         expert_width = round((2 + self.gated_mlp) * self.intermediate_size * experts)
         return [
-            *(matrix._replace(repeats=count) for matrix in self.attention_matrices(degree).values()),
-            *(
-                matrix._replace(repeats=moe if name.startswith("shared_") else count - moe)
-                for name, matrix in self.mlp_matrices(degree).items()
-            ),
-            Matrix(expert_width, self.hidden_size, self.expert_precision, moe),
-            Matrix(self.experts, self.hidden_size, "bf16", moe),  # Routers, repeated on each GPU,
-            Matrix(1, self.hidden_size, "bf16", 2 * count + is_last),  # as norms are.
+            *self.attention_matrices(degree, layers).values(),
+            *self.mlp_matrices(degree, layers).values(),
+            *self._stored({"experts": (expert_width, self.hidden_size)}, moe_layers).values(),
+            Matrix(self.experts, self.hidden_size, "bf16", len(moe_layers)),  # Routers, repeated on each GPU,
+            Matrix(1, self.hidden_size, "bf16", 2 * len(layers) + is_last),  # as norms are.
             self.head_matrix(degree)._replace(repeats=tables),
         ]

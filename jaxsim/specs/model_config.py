@@ -7,7 +7,7 @@ from jaxsim.errors import InputError
 from jaxsim.files import read_json
 from jaxsim.specs.model import ModelShape
 from jaxsim.specs.names import nearest
-from jaxsim.specs.quantization_config import precisions
+from jaxsim.specs.quantization_config import with_quantization
 
 Config = dict[str, Any]
 
@@ -93,8 +93,7 @@ def _unsupported_features(config: Config) -> list[str]:
 def _shape(name: str, config: Config) -> ModelShape:
     heads, mlp = config["num_attention_heads"], _mlp(config)
     latent = config.get("kv_lora_rank", 0)
-    precision, expert_precision, kv_precision = precisions(config.get("quantization_config"), "experts" in mlp)
-    return ModelShape(
+    model = ModelShape(
         name=name,
         layers=config["num_hidden_layers"],
         hidden_size=config["hidden_size"],
@@ -110,12 +109,10 @@ def _shape(name: str, config: Config) -> ModelShape:
         kv_lora_rank=latent,
         q_lora_rank=config.get("q_lora_rank", 0) if latent else 0,
         rope_head_dim=config["qk_rope_head_dim"] if latent else 0,
-        precision=precision,
-        expert_precision=expert_precision,
-        kv_precision=kv_precision,
         **mlp,
         **_window(config),
     )
+    return with_quantization(model, config.get("quantization_config"), config["model_type"])
 
 
 def _mlp(config: Config) -> dict[str, Any]:

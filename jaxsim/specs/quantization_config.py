@@ -1,56 +1,172 @@
-"""The precisions that a checkpoint's `quantization_config` describes."""
+"""The precision of each matrix, as a checkpoint's `quantization_config` describes it."""
 
+import fnmatch
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
+from jaxsim.specs.model import ModelShape, OtherPrecision
 from jaxsim.specs.precision import KvPrecision, Precision
 
+Config = dict[str, Any]
+_Matches = Callable[[str], bool]  # Of a module's full name.
+
 _IGNORE_KEYS = ("ignore", "modules_to_not_convert", "exclude_modules", "ignored_layers")
+_WITH_SPARSE_BLOCK = ("mixtral", "minimax_m2")
+_VISION_PREFIX = "language_model."  # Where a vision-language checkpoint keeps its text model.
 
 
-def precisions(config: dict[str, Any] | None, has_experts: bool) -> tuple[Precision, Precision, KvPrecision]:
-    """Of the projections, the routed experts and the KV cache. `NotImplementedError` names any other scheme."""
+def with_quantization(model: ModelShape, config: Config | None, model_type: str) -> ModelShape:
+    """The 16-bit `model` as `config` stores it. `NotImplementedError` names a scheme that is not modelled."""
     if not config:
-        return "bf16", "bf16", "bf16"
-    stored = _weights(config)
+        return model
+    precision_of = _precision_by_module(config)
+    layers: dict[tuple[str, Precision], list[int]] = defaultdict(list)
+    for layer in range(model.layers):
+        for matrix, modules in _modules(model, model_type, layer).items():
+            precision, *others = {precision_of(f"model.layers.{layer}.{module}") for module in modules}
+            if others:
+                raise NotImplementedError(f"different precisions in {' and '.join(modules)}, which vLLM runs as one")
+            layers[matrix, precision].append(layer)
+
+    # The model's own two fields take the precisions of most weights, and the rest are exceptions.
+    matrices = model.attention_matrices() | model.mlp_matrices()
+    dense: Counter[Precision] = Counter()
+    routed: Counter[Precision] = Counter({"bf16": 0})
+    for (matrix, precision), held in layers.items():
+        if matrix == "experts":
+            routed[precision] += len(held)
+        else:
+            dense[precision] += len(held) * matrices[matrix].outputs * matrices[matrix].inputs
+    usual, usual_routed = (weights.most_common(1)[0][0] for weights in (dense, routed))
+    exceptions = tuple(
+        OtherPrecision(matrix, precision, tuple(held))
+        for (matrix, precision), held in layers.items()
+        if precision != (usual_routed if matrix == "experts" else usual)
+    )
+    return replace(
+        model,
+        precision=usual,
+        expert_precision=usual_routed,
+        other_precisions=exceptions,
+        kv_precision=_kv_precision(config),
+    )
+
+
+def _modules(model: ModelShape, model_type: str, layer: int) -> dict[str, list[str]]:
+    """For each matrix of a layer, the checkpoint's modules that vLLM joins into it."""
+    if not model.kv_lora_rank:
+        attention = {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}
+    elif model.q_lora_rank:
+        attention = {"qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"], "q_b_proj": ["q_b_proj"]}
+    else:
+        attention = {"qkv_a_proj": ["kv_a_proj_with_mqa"], "q_b_proj": ["q_proj"]}
+    if model.kv_lora_rank:
+        attention["kv_b_proj"] = ["kv_b_proj"]
+    attention["o_proj"] = ["o_proj"]
+    modules = {matrix: [f"self_attn.{name}" for name in names] for matrix, names in attention.items()}
+
+    def mlp(prefix: str, block: str) -> dict[str, list[str]]:
+        return {
+            f"{prefix}gate_up_proj": [f"{block}.gate_proj", f"{block}.up_proj"],
+            f"{prefix}down_proj": [f"{block}.down_proj"],
+        }
+
+    if layer < model.layers - model.moe_layers:
+        return modules | mlp("", "mlp")
+    if model.shared_intermediate_size:
+        modules |= mlp("shared_", "mlp.shared_expert" if model_type == "qwen2_moe" else "mlp.shared_experts")
+    if model_type in _WITH_SPARSE_BLOCK:
+        return modules | {"experts": [f"block_sparse_moe.experts.0.w{number}" for number in (1, 2, 3)]}
+    return modules | {"experts": [f"mlp.experts.0.{name}_proj" for name in ("gate", "up", "down")]}
+
+
+def _precision_by_module(config: Config) -> Callable[[str], Precision]:
+    # compressed-tensors names a module in full. The other formats also name what holds it, or use wildcards.
+    is_exact = config.get("quant_method") == "compressed-tensors"
     ignored = [name for key in _IGNORE_KEYS for name in config.get(key) or ()]
-    only_experts = any("self_attn" in name and "norm" not in name for name in ignored)
-    if only_experts and not has_experts:
-        raise NotImplementedError("quantised MLPs beside 16-bit attention in a model without experts")
-    if (cache := str(config.get("kv_cache_quant_algo") or "none").upper()) not in ("NONE", "FP8"):
-        raise NotImplementedError(f"a KV cache in {cache}")
-    has_fp8_cache = config.get("kv_cache_scheme") or cache == "FP8"
-    return "bf16" if only_experts else stored, stored if has_experts else "bf16", "fp8" if has_fp8_cache else "bf16"
+    ignored += [f"re:{rule[2:]}" for rule in config.get("dynamic") or () if rule.startswith("-:")]  # GPTQ's.
+    schemes: list[tuple[_Matches, Precision]] = [(_matcher(ignored, is_exact), "bf16")]
+    if groups := config.get("config_groups"):
+        # A group that names modules goes before one for every linear layer.
+        for group in sorted(groups.values(), key=lambda group: "Linear" in group.get("targets", ["Linear"])):
+            targets = ["re:" if name == "Linear" else name for name in group.get("targets", ["Linear"])]
+            schemes.append((_matcher(targets, is_exact), _group_precision(group)))
+    elif config.get("quant_method") == "mxfp4":  # vLLM has only the experts' kernel.
+        schemes.append((_matcher(["experts"], is_exact), "mxfp4"))
+    else:
+        schemes.append((lambda _: True, _method_precision(config)))
+    return lambda module: next((precision for matches, precision in schemes if matches(module)), "bf16")
 
 
-def _weights(config: dict[str, Any]) -> Precision:
+def _matcher(patterns: Iterable[str], is_exact: bool) -> _Matches:
+    names, expressions = set(), []
+    for pattern in patterns:
+        if pattern.startswith("re:"):
+            expressions.append(pattern.removeprefix("re:"))
+        elif "*" in pattern:
+            glob = pattern.replace(_VISION_PREFIX, "")
+            expressions += [fnmatch.translate(each) for each in (glob, f"{glob}.*")]
+        else:
+            names.add(pattern.replace(_VISION_PREFIX, ""))
+    try:
+        compiled = [re.compile(expression) for expression in expressions]
+    except re.error as error:
+        raise ValueError(f"{error.pattern!r} in its quantization_config is not a regular expression") from error
+
+    def matches(module: str) -> bool:
+        # A list may also use the name of the joined matrix.
+        joined = re.sub(r"\b(gate|up)_proj$", "gate_up_proj", re.sub(r"\b[qkv]_proj$", "qkv_proj", module))
+        spellings = {module, joined, _VISION_PREFIX + module}
+        parts = module.split(".")
+        runs = [".".join(parts[start:stop]) for stop in range(len(parts) + 1) for start in range(stop)]
+        is_named = not names.isdisjoint(spellings if is_exact else [*spellings, *runs])
+        return is_named or any(expression.match(spelling) for expression in compiled for spelling in spellings)
+
+    return matches
+
+
+def _method_precision(config: Config) -> Precision:
     match config | {"quant_algo": str(config.get("quant_algo")).upper()}:
         case {"quant_algo": "FP8_PB_WO"}:
             return "fp8_block"
         case {"quant_method": "fp8" | "fbgemm_fp8"} | {"quant_algo": "FP8" | "FP8_PER_CHANNEL_PER_TOKEN"}:
             return "fp8_block" if config.get("weight_block_size") else "fp8"
-        case {"quant_method": "mxfp4"}:
-            return "mxfp4"
         case {"quant_algo": "NVFP4"}:
             return "nvfp4"
+        case {"quant_algo": "W4A16_NVFP4"}:
+            return "nvfp4_w4a16"
         case {"quant_method": "awq" | "gptq", "bits": 4}:
             return "int4"
-        case {"config_groups": dict(groups)} if groups:
-            first, *others = {_group(group["weights"]) for group in groups.values()}
-            if others:
-                raise NotImplementedError("several quantisation schemes in one checkpoint")
-            return first
     bits = f"{config['bits']}-bit " if "bits" in config else ""
     raise NotImplementedError(f"{bits}{config.get('quant_algo', config.get('quant_method', 'unnamed'))} quantisation")
 
 
-def _group(weights: dict[str, Any]) -> Precision:
-    match weights["num_bits"], weights["type"], weights.get("group_size"):
-        case 8, "float", _:
+def _group_precision(group: Config) -> Precision:
+    weights, activations = group["weights"], group.get("input_activations")
+    match weights["num_bits"], weights["type"], weights.get("group_size"), activations and activations["num_bits"]:
+        case 8, "float", _, 8:
             return "fp8_block" if weights.get("block_structure") else "fp8"
-        case 4, "int", _:
+        case 8, "float", _, None:
+            return "fp8_w8a16"
+        case 4, "int", _, None:
             return "int4"
-        case 4, "float", 16:
+        case 4, "float", 16, 4:
             return "nvfp4"
-        case 4, "float", 32:
+        case 4, "float", 16, None:
+            return "nvfp4_w4a16"
+        case 4, "float", 32, 4 | None:  # vLLM multiplies both in 16 bits.
             return "mxfp4"
-    raise NotImplementedError(f"{weights['num_bits']}-bit {weights['type']} weights")
+    beside = f" with {activations['num_bits']}-bit activations" if activations else ""
+    raise NotImplementedError(f"{weights['num_bits']}-bit {weights['type']} weights{beside}")
+
+
+def _kv_precision(config: Config) -> KvPrecision:
+    if (algorithm := str(config.get("kv_cache_quant_algo") or "none").upper()) not in ("NONE", "FP8"):
+        raise NotImplementedError(f"a KV cache in {algorithm}")
+    scheme = config.get("kv_cache_scheme")
+    if isinstance(scheme, dict) and scheme.get("num_bits", 8) != 8:
+        raise NotImplementedError(f"a KV cache in {scheme['num_bits']} bits")
+    return "fp8" if scheme or algorithm == "FP8" else "bf16"

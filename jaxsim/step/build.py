@@ -98,5 +98,6 @@ def _breakdown(
 def _stage_shares(shard: Shard) -> Float[np.ndarray, "stages 2"]:
     model, shares = shard.model, np.zeros((MAX_STAGES, 2))
     for stage, layers in enumerate(shard.parallelism.stage_layers(model)):
-        shares[stage] = len(layers) / model.layers, model.moe_layers_among(layers) / max(model.moe_layers, 1)
+        _, moe_layers = model.split_by_mlp(layers)
+        shares[stage] = len(layers) / model.layers, len(moe_layers) / max(model.moe_layers, 1)
     return shares

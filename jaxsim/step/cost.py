@@ -1,11 +1,11 @@
 """The duration of one step, from a few table lookups. This is what the engine's loop runs."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxsim.costs.attention import context_terms
+from jaxsim.module import Module
 from jaxsim.step.batch import Batch
 from jaxsim.step.grid import Grid, row
 
@@ -17,11 +17,14 @@ CHUNK_TOKENS = Grid(bits=4, top=2**16, finest_bits=4)  # Any coarser, and the ta
 CHUNK_CACHED = Grid(bits=0, top=2**14, finest_bits=4)
 GRIDS = {"tokens": TOKENS, "group_tokens": GROUP_TOKENS, "sequences": SEQUENCES}
 LARGEST_GRAPH_TOKENS = 512
+# The benchmarks show the host's launches in every prefill, the shortest of which has so many tokens. They show nothing
+# of a step up at the largest CUDA graph, so below this the host's time is taken to grow evenly from none.
+HOST_BOUND_TOKENS = 800
 
 _Size = Int[ArrayLike, ""]
 
 
-class StepCost(eqx.Module):
+class StepCost(Module):
     """Seconds for the whole model. Its shapes are the same for every model, GPU and parallelism."""
 
     by_tokens: Float[Array, "token_cells 2"]  # Dense layers, their exchanges, and one rank's experts.
@@ -34,8 +37,8 @@ class StepCost(eqx.Module):
     uneven_by_tokens: Float[Array, "token_cells 4"]  # Of `by_tokens` in a pipeline: the experts' part, and the sends.
     by_stage: Float[Array, "most_stages 2"]  # Its share of all layers, and of those with experts.
     ranks: Float[Array, ""]  # That share the experts.
-    eager_s: Float[Array, ""]  # The least that the layers take in a step without a CUDA graph,
-    graph_tokens: Float[Array, ""]  # which is one of more tokens than this.
+    eager_s: Float[Array, ""]  # The least that the layers take when the host launches them one by one.
+    graph_tokens: Float[Array, ""]  # The most decodes that replay one CUDA graph; below 1 without any graphs.
     front_end_s: Float[Array, ""]  # These two are the `Calibration`'s, for the engine to read.
     front_end_token_s: Float[Array, ""]
 
@@ -53,7 +56,9 @@ class StepCost(eqx.Module):
 
     def layers_s(self, batch: Batch) -> Float[Array, ""]:
         """`kernels_s`, or the time that the host takes to launch them one by one, if it must and that is longer."""
-        return jnp.maximum(self.kernels_s(batch), jnp.where(batch.padded_tokens > self.graph_tokens, self.eager_s, 0.0))
+        outside_graph = batch.prefill_tokens + jnp.maximum(batch.decodes - self.graph_tokens, 0)
+        share = jnp.where(self.graph_tokens < 1, 1, jnp.minimum(outside_graph * (1 / HOST_BOUND_TOKENS), 1))
+        return jnp.maximum(self.kernels_s(batch), share * self.eager_s)
 
     def kernels_s(self, batch: Batch) -> Float[Array, ""]:
         """Of the layers, without their attention."""

@@ -7,10 +7,11 @@ from jaxsim.costs import DerivedTerms, builtin_terms
 from jaxsim.costs.chosen_pack import Constant, pack_of
 from jaxsim.costs.numbers import as_float
 from jaxsim.costs.pack import GpuPack, SpecSheet, spec_sheet
+from jaxsim.module import Module
 from jaxsim.specs import Gpu
 
 
-class Hardware(eqx.Module):
+class Hardware(Module):
     """Build it with `hardware_of`. Every leaf can be differentiated. Links are the fabric's."""
 
     gpu: Gpu = eqx.field(static=True)

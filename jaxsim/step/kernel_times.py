@@ -15,6 +15,7 @@ from jaxtyping import Float
 from jaxsim.costs.numbers import is_traced
 from jaxsim.costs.pack.work import Times
 from jaxsim.step.attention import Attention
+from jaxsim.step.carry_over import carried_over_s
 from jaxsim.step.cost import CHUNK_CACHED, CHUNK_TOKENS, DOUBLINGS, GRIDS
 from jaxsim.step.operators import by_group_tokens_s, by_sequences_s, by_tokens_s
 from jaxsim.step.shard import Shard
@@ -50,7 +51,7 @@ def _kernel_times(shard: Shard) -> KernelTimes:
     in_tokens = CHUNK_TOKENS.lines(corners_s)  # Power of tokens, token cell, end of the cached cell, cached cell.
     in_both = CHUNK_CACHED.lines(in_tokens.transpose(2, 3, 0, 1))
     return KernelTimes(
-        {size: _OPERATORS[size](shard, grid.ends) for size, grid in GRIDS.items()},
+        {size: carried_over_s(shard, _OPERATORS[size], grid.ends) for size, grid in GRIDS.items()},
         attention.by_decodes(DOUBLINGS.ends),
         attention.by_prefill_tokens(DOUBLINGS.ends),
         in_both.transpose(3, 1, 0, 2).reshape(-1, 4),

@@ -10,25 +10,16 @@ from jaxsim.costs.median_pack import MedianPack
 from jaxsim.costs.pack import COLLECTIVES, GpuPack, spec_sheet
 from jaxsim.costs.pack.served import served_notes
 from jaxsim.costs.pack.shape import Shape
-from jaxsim.costs.servers import MEASURED_KERNELS
 from jaxsim.specs.parallelism import GATHERING
 from jaxsim.step.communication import exchanges
 from jaxsim.step.experts import pack_tokens
 from jaxsim.step.shard import Shard
 
-_SCALE_BLOCK = 128
-
 
 def cost_notes(shard: Shard, context: int = 0, step_tokens: int = 0, sequences: int = 0) -> list[str]:
     """For a run that reaches these sizes; 0 is for one that is not known."""
     notes = outside_measured_range(shard.kernels, context, step_tokens, sequences)
-    pack, model, parallelism = shard.hardware.source, shard.model, shard.parallelism
-    width = model.intermediate_size // (parallelism.expert_slices if model.experts else parallelism.tensor)
-    if "fp8_block" in (model.precision, model.expert_precision) and width % _SCALE_BLOCK:
-        notes.append(
-            f"Each GPU's part of an MLP is {width:,} wide, which cuts the blocks of {_SCALE_BLOCK} that share an FP8 "
-            "scale. vLLM may refuse this tensor-parallel size."
-        )
+    pack, parallelism = shard.hardware.source, shard.parallelism
     if shard.kernels.moe is not None and (parallelism.expert or parallelism.data > 1) and parallelism.expert_gpus > 1:
         notes.append("The MoE layer was not measured under this split; it is priced by the busiest GPU's share.")
     if shard.unmeasured:
@@ -83,7 +74,12 @@ def is_scaled(shard: Shard) -> bool:
 def _sources(shard: Shard) -> list[str]:
     kernels, gpu, source = shard.kernels, shard.hardware.gpu.name, shard.hardware.source.spec.name
     notes = []
-    if any(kernels.families.values()):
+    if (reference := shard.reference) is not None:
+        notes.append(
+            f"The model's profile is of {'/'.join(sorted(reference.model.precisions))} at TP "
+            f"{reference.parallelism.tensor} on {reference.hardware.gpu.name}. It is scaled to this case by the pack."
+        )
+    elif any(kernels.families.values()):
         notes.append(f"The profile lacks {', '.join(shard.unmeasured)}; those come from the pack.")
     if isinstance(shard.hardware.source, MedianPack):
         notes.append(
@@ -92,12 +88,6 @@ def _sources(shard: Shard) -> list[str]:
         )
     elif is_scaled(shard):
         notes.append(f"The pack is scaled from {source} to the spec sheet of {gpu}, on which it was not measured.")
-    is_measured = MEASURED_KERNELS in shard.server_groups
-    if kernels.moe is None and shard.model.expert_precision in ("mxfp4", "int4") and not is_measured:
-        notes.append(
-            f"{shard.model.expert_precision} experts are priced by kernels that unpack the weights to 16 bits. "
-            "A server with another MoE backend can be several times faster."
-        )
     derived = ["norms, RoPE and activations"] if kernels.layer is None else []
     derived += ["the sampler"] if kernels.head is None else []
     derived += ["cached prefixes"] if kernels.attention.prefill is None else []

@@ -1,7 +1,10 @@
 """The kernels of a step other than attention, each for the whole model."""
 
+from dataclasses import replace
+
 from jaxsim.costs.derived import streaming_s
 from jaxsim.costs.monotone import Seconds, Sizes
+from jaxsim.costs.numbers import as_float
 from jaxsim.costs.pack.served import served_s
 from jaxsim.specs import BYTES_PER_WEIGHT
 from jaxsim.step.experts import experts_s
@@ -66,4 +69,10 @@ def _weights_s(shard: Shard, name: str) -> Seconds | float:
 
 
 def _experts(shard: Shard, tokens: Sizes) -> dict[str, Seconds]:
-    return {"experts": shard.model.moe_layers * experts_s(shard, tokens)}
+    model = shard.model
+    _, moe_layers = model.split_by_mlp(range(model.layers))
+    parts_s = (
+        count * experts_s(replace(shard, model=replace(model, expert_precision=precision)), tokens)
+        for precision, count in model.layers_by_precision("experts", moe_layers).items()
+    )
+    return {"experts": as_float(sum(parts_s))}

@@ -8,6 +8,7 @@ import equinox as eqx
 from jaxsim.costs import KernelCosts
 from jaxsim.costs.pack import AttentionShape, GemmShape, MlaShape, MoeShape
 from jaxsim.costs.servers import server_groups
+from jaxsim.module import Module
 from jaxsim.specs import BYTES_PER_ELEMENT, Matrix, ModelShape, Parallelism
 from jaxsim.specs.parallelism import GATHERING
 from jaxsim.step.hardware import Hardware
@@ -33,7 +34,7 @@ class Stream(NamedTuple):
     bytes_per_token: float
 
 
-class Shard(eqx.Module):
+class Shard(Module):
     """An operator is priced by `kernels` if they measured it, and otherwise by the hardware's pack."""
 
     model: ModelShape = eqx.field(static=True)
@@ -41,13 +42,18 @@ class Shard(eqx.Module):
     kernels: KernelCosts
     hardware: Hardware
     fabric: Fabric | None = None  # Without one, a step is its kernels alone.
+    reference: "Shard | None" = None  # The same model as it was profiled, if that was another case than this.
+
+    @property
+    def rests_on_profile(self) -> bool:
+        return self.reference is not None or any(self.kernels.families.values())
 
     @property
     def gemms(self) -> dict[str, Repeated]:
         """Those that every token goes through, and that no measured family covers."""
         model, degree, kernels = self.model, self.parallelism.tensor, self.kernels
         matrices = model.attention_matrices(degree) if kernels.layer is None else {}
-        matrices.pop("kv_b_proj", None)  # MLA's own times include it.
+        matrices = {name: each for name, each in matrices.items() if "kv_b_proj" not in name}  # MLA's times include it.
         if kernels.layer is None or model.experts:
             matrices |= model.mlp_matrices(degree)
         if model.experts and kernels.moe is None:
@@ -70,7 +76,7 @@ class Shard(eqx.Module):
                 norms = _SPLIT_NORM_KERNELS if model.qk_norm_across_heads and degree > 1 else 2 * model.qk_norm
                 widths |= {"qk_norm": (norms * model.layers, rotated_width / norms)} if norms else {}
         for name, (count, shape) in self.gemms.items():
-            if name.endswith("down_proj"):
+            if "down_proj" in name:
                 widths[name.replace("down_proj", "act_fn")] = count, 3 * shape.k
         return {name: Stream(count, width * BYTES_PER_ELEMENT) for name, (count, width) in widths.items()}
 
@@ -95,7 +101,7 @@ class Shard(eqx.Module):
         heads = model.heads // degree
         if model.kv_lora_rank:
             sizes = model.kv_lora_rank, model.rope_head_dim, model.head_dim, model.head_dim
-            return MlaShape(heads, model.kv_precision, model.precision, *sizes)
+            return MlaShape(heads, model.kv_precision, model.attention_matrices()["kv_b_proj"].precision, *sizes)
         return AttentionShape(heads, model.local_kv_heads(degree), model.head_dim, model.kv_precision, window)
 
     @property
@@ -107,7 +113,7 @@ class Shard(eqx.Module):
     @property
     def server_groups(self) -> tuple[str, ...]:
         """Those whose shipped terms apply. A model's own profile takes none: they were fitted over packs."""
-        return () if any(self.kernels.families.values()) else server_groups(self.model, self.hardware.source)
+        return () if self.rests_on_profile else server_groups(self.model, self.hardware.source)
 
     @property
     def unmeasured(self) -> list[str]:

@@ -13,8 +13,17 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _ROWS_AT_ONCE = 2**16
-# A spreadsheet may take any other text for a formula, a number or a date. An apostrophe before it keeps it text.
-_PLAIN_TEXT = r"^($|\p{L}|[/_~]|\.\.?/)"
+
+# What a spreadsheet would run or retype. An apostrophe before it keeps it text.
+_FORMULA = r"^[\s\p{Z}\p{C}]*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}]|^[\t\r\n']"  # Also a reader's own apostrophe.
+_MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|sept|oct|nov|dec"
+_MONTH += "|january|february|march|april|june|july|august|september|october|november|december"
+_BESIDE_DIGITS = rf"[\s\p{{Z}}\p{{Sc}}.,:/()%+\-]|{_MONTH}"
+# Digits among separators, signs and months' names, with an exponent, or a date's T and Z, or AM or PM.
+_NUMBER_OR_DATE = rf"^({_BESIDE_DIGITS})*\p{{Nd}}(\p{{Nd}}|{_BESIDE_DIGITS}|[et][+\-]?\d)*(z|[ap]m)?\s*$"
+_CONSTANT = r"^\s*(true|false|#(n/a|null!|div/0!|value!|ref!|name\?|num!))\s*$"
+_CHANGED = f"(?i){_FORMULA}|{_NUMBER_OR_DATE}|{_CONSTANT}"
+_SAVED_AS_IT_WAS = r"^(0|[1-9]\d{0,10})$"  # A whole number that is shown in full, so rows still join on it.
 
 
 def write_csv(rows: "pd.DataFrame", path: str | Path) -> None:
@@ -38,4 +47,5 @@ def _kept_as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
         column = column.cast(column.type.value_type)
     if column.type not in (pa.string(), pa.large_string()):
         return column
-    return pc.if_else(pc.match_substring_regex(column, _PLAIN_TEXT), column, pc.binary_replace_slice(column, 0, 0, "'"))
+    is_changed = pc.and_not(*(pc.match_substring_regex(column, each) for each in (_CHANGED, _SAVED_AS_IT_WAS)))
+    return pc.if_else(is_changed, pc.binary_replace_slice(column, 0, 0, "'"), column)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxsim.costs import Costs, load_costs
 from jaxsim.errors import InputError
+from jaxsim.module import Module
 from jaxsim.specs import Gpu, ModelShape, load_gpu, load_model
 from jaxsim.step import Hardware, hardware_of
 from jaxsim.topology import Fabric, make_fabric
@@ -21,7 +22,7 @@ from jaxsim.training.scale import TrainingScale, builtin_scale
 _USUAL_SEQ_LENGTH = 4096
 
 
-class Job(eqx.Module):
+class Job(Module):
     """Build it with `training_job`. Every float in it can be differentiated."""
 
     model: ModelShape = eqx.field(static=True)
@@ -96,14 +97,16 @@ def training_job(
     recipe = Recipe(global_batch_size, **(defaults | own))
     _check_gpu(gpu, recipe)
 
+    hardware = hardware_of(gpu, costs.pack if costs else None)
+    given.setdefault("pack", hardware.source)
     network = make_fabric(gpu, gpus, kind=fabric, **given)
     return Job(
-        dataclasses.replace(model, precision=recipe.precision, expert_precision=recipe.precision, kv_precision="bf16"),
+        dataclasses.replace(model.in_precision(recipe.precision), kv_precision="bf16"),
         recipe,
         gpus,
         assumptions,
         tuple(layout.items()),
-        jax.device_get(hardware_of(gpu, costs.pack if costs else None)),  # On the host, a pack compiles nothing.
+        jax.device_get(hardware),  # On the host, a pack compiles nothing.
         network.idealized() if assumptions.ideal_collectives else network,
         scale.times(costs.training) if costs else scale,
     )

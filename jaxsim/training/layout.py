@@ -51,6 +51,13 @@ class Layout(NamedTuple):
         return 3 + (self.recompute != NONE)
 
     @property
+    def can_overlap_ep(self) -> Column:
+        """Megatron-LM pairs two micro-batches' passes only without full recomputation and, in a pipeline, only if that
+        is interleaved and its weights and gradients are not sharded.
+        """
+        return (self.recompute != FULL) & ((self.pp == 1) | ((self.interleave > 1) & (self.zero_stage < 2)))
+
+    @property
     def outer_split(self) -> Column:
         """The GPUs that share the tensors between TP's collectives."""
         return jnp.where(self.sequence_parallel, self.tp, 1)

@@ -95,18 +95,17 @@ def _layer_waits_s(
     reduce_s = jnp.where(layout.sequence_parallel, transfers.tp_scatter_s, transfers.tp_all_reduce_s)
     tensors = tp_tensors(job.model, layout)
     tp_s = layout.layer_passes * tensors * (reduce_s + layout.sequence_parallel * transfers.tp_gather_s)
-    if "tp" in job.recipe.overlap:
-        tp_hidden_s = jnp.minimum(tp_s, compute_s["linear"])
-    else:
-        # The first matrices of attention and of the MLP are about half of the weights' half of the backward pass.
-        window_s = job.scale.matmul * kernels.linear_backward_s / 4 * ("tp-backward" in job.recipe.overlap)
-        tp_hidden_s = jnp.minimum(tensors * reduce_s, window_s)
+    # The first matrices of attention and of the MLP are about half of the weights' half of the backward pass.
+    hides_backward = bool({"tp", "tp-backward"} & set(job.recipe.overlap))
+    tp_hidden_s = jnp.minimum(tensors * reduce_s, hides_backward * job.scale.matmul * kernels.linear_backward_s / 4)
+    if "tp" in job.recipe.overlap:  # Megatron-LM pipelines only the collectives of sequence parallelism.
+        tp_hidden_s = jnp.where(layout.sequence_parallel, jnp.minimum(tp_s, compute_s["linear"]), tp_hidden_s)
     cp_s = layout.kv_passes * transfers.cp_gather_s
     ep_s = layout.layer_passes * all_to_alls(job.model) * transfers.ep_all_to_all_s
     return {
         "tp": tp_s - tp_hidden_s,
         "cp": _exposed_s(job, "cp", cp_s, compute_s["attention"]),
-        "ep": _exposed_s(job, "ep", ep_s, compute_s["linear"] - tp_hidden_s),
+        "ep": _exposed_s(job, "ep", ep_s, layout.can_overlap_ep * (compute_s["linear"] - tp_hidden_s)),
     }
 
 

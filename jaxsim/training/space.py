@@ -111,7 +111,13 @@ def _with_variants(job: Job, plans: Layout, fixed: dict[str, Any]) -> Grid:
     grid = plans._replace(**{name: rows[:, [place]] + fixed.get(name, 0) for place, name in enumerate(VARIANTS)})
     may_split = ("sequence_parallel" in fixed) | ((grid.tp > 1) & _splits_sequence(job, grid.tp, grid.cp))
     may_shard = ("zero_stage" in fixed) | (grid.dp * grid.cp > 1)
-    return Grid(grid, ((grid.sequence_parallel == 0) | may_split) & ((grid.zero_stage == 0) | may_shard))
+    is_valid = ((grid.sequence_parallel == 0) | may_split) & ((grid.zero_stage == 0) | may_shard)
+    return Grid(grid, is_valid & ((grid.sequence_parallel == 1) | ~_needs_sequence_parallel(job, grid.tp)))
+
+
+def _needs_sequence_parallel(job: Job, tp: np.ndarray) -> np.ndarray:
+    """Megatron-LM refuses to train experts under TP without it."""
+    return (tp > 1) & (job.model.experts > 0)
 
 
 def _splits_sequence(job: Job, tp: np.ndarray, cp: np.ndarray) -> np.ndarray:
@@ -167,9 +173,13 @@ def _choices(job: Job, sequence_parallel: bool, placements: Iterable[_Choice] = 
     yield _Choice(
         "cp",
         degrees,
-        lambda x: (x.cp == 1) | ((gpus // x.tp % x.cp == 0) & (length % (2 * x.cp) == 0) & (x.cp <= most_cp)),
+        lambda x: (
+            ((x.cp == 1) | ((gpus // x.tp % x.cp == 0) & (length % (2 * x.cp) == 0) & (x.cp <= most_cp)))
+            & (_splits_sequence(job, x.tp, x.cp) | ~_needs_sequence_parallel(job, x.tp))
+        ),
         "CP needs FlashAttention and no sliding window; it must divide the GPUs left, and give each GPU two equal "
-        f"parts of the sequence of at least {_TILE_TOKENS} tokens",
+        f"parts of the sequence of at least {_TILE_TOKENS} tokens"
+        + (", which with experts TP must divide" if model.experts else ""),
     )
     yield _Choice(
         "pp",
@@ -210,9 +220,13 @@ def _choices(job: Job, sequence_parallel: bool, placements: Iterable[_Choice] = 
         "interleaving needs a pipeline and micro-batches that PP divides, and must divide a stage's layers",
     )
     if sequence_parallel:
-        rule = "TP must divide each GPU's part of the sequence"
         yield _Choice(
-            "sequence_parallel", (0, 1), lambda x: (x.sequence_parallel == 0) | _splits_sequence(job, x.tp, x.cp), rule
+            "sequence_parallel",
+            (0, 1),
+            lambda x: np.where(
+                x.sequence_parallel, _splits_sequence(job, x.tp, x.cp), ~_needs_sequence_parallel(job, x.tp)
+            ),
+            "TP must divide each GPU's part of the sequence, and experts under TP need sequence parallelism",
         )
 
 

@@ -2,9 +2,10 @@
 
 from array import array
 
-import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Int, UInt
+
+from jaxsim.module import Module
 
 # Columns are built as NumPy arrays, which compiles nothing, and become JAX's under a transformation.
 Column = Array | np.ndarray
@@ -13,7 +14,7 @@ _PAIRS_AT_ONCE = 2**16
 _IDS_AT_ONCE = 2**20
 
 
-class PrefixTree(eqx.Module):
+class PrefixTree(Module):
     """The path-compressed tree of the prompt tokens that two or more requests share.
 
     Node 0 is the root and covers nothing. Node v covers tokens [end_tokens[parent[v]], end_tokens[v]), at least one,
@@ -24,6 +25,20 @@ class PrefixTree(eqx.Module):
     parent: Int[Column, " nodes"]
     end_tokens: Int[Column, " nodes"]
     leaf: Int[Column, " requests"]
+
+    def repeated(self, copies: int) -> "PrefixTree":
+        """For the same requests several times over, where no copy shares a token with another."""
+        parent, end_tokens, leaf = (np.asarray(column) for column in (self.parent, self.end_tokens, self.leaf))
+        offsets = (len(parent) - 1) * np.arange(copies, dtype=parent.dtype)[:, None]
+
+        def renumbered(nodes: np.ndarray) -> np.ndarray:
+            return np.where(nodes > 0, nodes + offsets, 0).ravel().astype(nodes.dtype)
+
+        return PrefixTree(
+            np.concatenate([parent[:1], renumbered(parent[1:])]),
+            np.concatenate([end_tokens[:1], np.tile(end_tokens[1:], copies)]),
+            renumbered(leaf),
+        )
 
 
 def tree_from_ids(

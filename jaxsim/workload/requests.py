@@ -7,13 +7,13 @@ from dataclasses import replace
 from operator import index
 from typing import Any
 
-import equinox as eqx
 import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
 from jaxsim.errors import InputError
+from jaxsim.module import Module
 from jaxsim.workload.limits import (
     MAX_REQUESTS,
     MAX_TOKENS,
@@ -25,7 +25,7 @@ from jaxsim.workload.limits import (
 from jaxsim.workload.prefix_tree import Column, PrefixTree, tree_from_ids, tree_of_some
 
 
-class Workload(eqx.Module):
+class Workload(Module):
     """Requests in the user's order. Build one with `read_trace`, `generate` or `make_workload`."""
 
     arrival_s: Float[Column, " requests"]

@@ -4,6 +4,9 @@ import difflib
 import re
 from collections.abc import Mapping
 
+import numpy as np
+from jaxtyping import Float
+
 from jaxsim.errors import InputError
 from jaxsim.tables import Cells, plain_name
 
@@ -33,6 +36,9 @@ _NAMES = {
 }
 _HOLDS = {"time": "arrival times", "input": "prompt lengths", "output": "output lengths", "ids": "block ids"}
 _MOONCAKE = {"timestamp", "inputlength", "outputlength"}
+_BAILIAN = {"chatid", "parentchatid"}
+_UNIX_TIMES_S = (1.5e9, 2.2e9)  # The years 2017 to 2039.
+_RARE_GAP_S = 10  # Nobody sizes a server for requests this far apart.
 _BURSTGPT = {"timestamp", "requesttokens", "responsetokens"}
 BLOCK_SIZE = "blocksize"  # Vidur's column.
 
@@ -74,17 +80,34 @@ def is_burstgpt(cells: Cells) -> bool:
     return cells.spelling.keys() >= _BURSTGPT
 
 
-def known_time_unit(cells: Cells, name: str) -> str | None:
+def known_time_unit(cells: Cells, name: str, times: Float[np.ndarray, " rows"]) -> str | None:
     """The unit that the column's name ends in, or that a published format gives it."""
     words = re.findall(r"[A-Z]?[a-zµ]+|[A-Z]+", cells.spelling[name])
     if len(words) > 1 and words[-1].lower() in _UNIT_WORDS:
         return _UNIT_WORDS[words[-1].lower()]
-    names = cells.spelling.keys()
     if name == "arrivedat" or (name == "timestamp" and is_burstgpt(cells)):  # The first is Vidur's.
         return "s"
-    if name == "timestamp" and names >= _MOONCAKE:
-        if names >= {"chatid", "parentchatid"}:  # Bailian.
-            return "s"
-        if not names & {"chatid", "parentchatid"} and (cells.kind == "json" or "hashids" in names):
-            return "ms"
+    if name == "timestamp" and cells.spelling.keys() >= _MOONCAKE:
+        return _unit_under_mooncakes_names(cells, times)
     return None
+
+
+def _unit_under_mooncakes_names(cells: Cells, times: Float[np.ndarray, " rows"]) -> str | None:
+    """Mooncake counts milliseconds, but GuideLLM and Bailian count seconds under the same three names."""
+    names = cells.spelling.keys()
+    if names & _BAILIAN:
+        return "s" if names >= _BAILIAN else None
+    if unit := unix_time_unit(times.min()):
+        return unit
+    if "hashids" not in names:
+        return None
+    # Mooncake's own clock is whole. One that is not was rescaled, or is in seconds, and then its gaps are small.
+    mean_gap = np.ptp(times) / max(len(times) - 1, 1)
+    return "ms" if mean_gap >= _RARE_GAP_S or not (times % 1).any() else None
+
+
+def unix_time_unit(time: float) -> str | None:
+    """The unit in which `time` is a Unix time of these years, if there is one."""
+    return next(
+        (unit for unit, ticks in TICKS_PER_S.items() if _UNIX_TIMES_S[0] <= time / ticks < _UNIX_TIMES_S[1]), None
+    )

@@ -19,11 +19,15 @@ from jaxsim.workload.trace_columns import (
     choose_columns,
     is_burstgpt,
     known_time_unit,
+    unix_time_unit,
     wanted_columns,
 )
 
-_UNIX_TIMES_S = (1.5e9, 2.2e9)  # The years 2017 to 2039.
 _ASK_FOR_UNIT = f"Give --trace-time-unit (time_unit in Python): {', '.join(TICKS_PER_S)}."
+
+
+class UnknownTimeUnitError(InputError):
+    """Nothing in a trace settles the unit of its times."""
 
 
 def table_workload(
@@ -62,17 +66,16 @@ def _arrivals_s(cells: tables.Cells, name: str, time_unit: str | None) -> Float[
     if tables.holds_dates(cells, name):
         return tables.since_earliest_s(cells, name)
     times = _numbers(cells, name, "a time", counts=False)
-    unit, earliest = time_unit or known_time_unit(cells, name), times.min()
+    unit, earliest = time_unit or known_time_unit(cells, name, times), times.min()
     if unit is None and times.any():
         days = " If these are a spreadsheet's days, format them as dates." if 4e4 < earliest < 6e4 else ""
-        raise InputError(
+        raise UnknownTimeUnitError(
             f"{cells.source} does not say in what unit {cells.spelling[name]} is; "
             f"it runs from {earliest:.15g} to {times.max():.15g}. {_ASK_FOR_UNIT}{days}"
         )
-    as_unix = [each for each, ticks in TICKS_PER_S.items() if _UNIX_TIMES_S[0] <= earliest / ticks < _UNIX_TIMES_S[1]]
-    if as_unix and time_unit is None and as_unix != [unit]:
+    if time_unit is None and (as_unix := unix_time_unit(earliest)) not in (None, unit):
         raise InputError(
-            f"{cells.name_row(int(times.argmin()))}: {earliest:.0f} looks like a Unix time in {as_unix[0]}, "
+            f"{cells.name_row(int(times.argmin()))}: {earliest:.0f} looks like a Unix time in {as_unix}, "
             f"but this column should be in {unit}. {_ASK_FOR_UNIT}"
         )
     ticks = TICKS_PER_S[unit or "s"]

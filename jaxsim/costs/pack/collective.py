@@ -9,9 +9,11 @@ from jaxtyping import ArrayLike, Float
 from jaxsim.costs.curve import Curve
 from jaxsim.costs.monotone import Sizes
 from jaxsim.costs.pack.work import Times
+from jaxsim.module import Module
 
 # How often a ring passes the tensor round. "graph_all_reduce" is vLLM's own under CUDA graphs; the rest are NCCL's.
 COLLECTIVES = {"all_reduce": 2, "graph_all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
+_DOUBLINGS = np.arange(1, 25)
 
 
 def ring_share(kind: str, gpus: Any) -> Any:
@@ -24,7 +26,7 @@ def least_link_bytes(kind: str, tensor_bytes: Any) -> Any:
     return tensor_bytes / COLLECTIVES[kind]
 
 
-class Collective(eqx.Module):
+class Collective(Module):
     """`hops · link latency + ring bytes / (efficiency · link bandwidth)`.
 
     It never beats the link. Bytes are those of the whole tensor, as nccl-tests counts them, and are host arrays. The
@@ -36,10 +38,18 @@ class Collective(eqx.Module):
     gpu_counts: tuple[int, ...] = eqx.field(static=True)  # Rising, from 2 or more.
     measured_hops: Float[Any, " counts"]  # The least time, over the link's latency.
     link_bytes: tuple[Curve, ...]  # The rest of the time, times the link's bandwidth, over the ring's share.
+    # From so many GPUs on, the measurements are of this other GPU.
+    borrowed_from: tuple[int, str] | None = eqx.field(static=True, default=None)
 
     def hops(self, gpus: Any) -> Times:
-        """Linear between the measured counts, and past them as between the last two."""
+        """Linear between the measured counts, and past them as between the last two.
+
+        On many GPUs NCCL all-reduces by tree, so there each doubling adds only as much as the last one did.
+        """
         counts, hops = (1, *self.gpu_counts), [0, *abs(self.measured_hops)]
+        if self.kind.endswith("all_reduce"):
+            doubling = _positive_part(hops[-1] - hops[-2]) / np.log2(counts[-1] / counts[-2])
+            counts, hops = (*counts, *counts[-1] * 2**_DOUBLINGS), [*hops, *(hops[-1] + doubling * _DOUBLINGS)]
         slope = _positive_part(hops[-1] - hops[-2]) / (counts[-1] - counts[-2])
         return _interpolate(gpus, counts, hops) + slope * _positive_part(gpus - counts[-1])
 

@@ -8,6 +8,7 @@ from jaxtyping import Float
 
 from jaxsim.costs.monotone import Basis, join
 from jaxsim.costs.pack.shape import Shape
+from jaxsim.module import Module
 from jaxsim.specs import Precision
 
 Layers = tuple[Float[Any, "_inputs _outputs"], ...]  # Each matrix has its bias in the last row.
@@ -24,7 +25,7 @@ class Range(NamedTuple):
     high: float
 
 
-class Correction(eqx.Module):
+class Correction(Module):
     """It sees no size, so it cannot make a time fall. Past the measured shapes it keeps its value at their edge."""
 
     layers: Layers

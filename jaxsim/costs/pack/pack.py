@@ -1,6 +1,7 @@
 """A GPU's operators, for any shape and precision."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -19,6 +20,7 @@ from jaxsim.costs.pack.shape import Shape
 from jaxsim.costs.pack.spec_sheet import SpecSheet
 from jaxsim.costs.pack.work import Times, Work
 from jaxsim.errors import InputError
+from jaxsim.module import Module
 from jaxsim.specs import Precision
 
 _PROBE_TOKENS = 2.0**20  # Any number gives the same slopes; a large one loses no digits to the constant.
@@ -42,7 +44,7 @@ class PackRecord:
     held_out: dict[str, PackError]  # By operator, and "collectives". One with too few shapes to tell is absent.
 
 
-class GpuPack(eqx.Module):
+class GpuPack(Module):
     """Seconds for one layer's operator on one GPU. Shapes and sizes are host values; weights and `spec` may be traced.
 
     Sizes broadcast against each other. Times never fall as one grows, and never beat the GPU's roofline.
@@ -114,7 +116,7 @@ class GpuPack(eqx.Module):
         for name, operator in OPERATORS.items():
             if not isinstance(shape, operator.shape):
                 continue
-            correction, precision = self._kernel(name, shape)
+            correction, precision = self.kernel(name, shape)
             subject = f"{shape.kernel_precision} {operator.title}"
             if precision != shape.kernel_precision:
                 notes.append(f"{subject} is scaled by roofline from {precision} on {correction.gpu}.")
@@ -133,17 +135,23 @@ class GpuPack(eqx.Module):
         collective, notes = self.collective(kind, gpus), []
         if collective.gpu != self.spec.name:
             notes.append(f"{kind} is scaled from {collective.gpu}, as {self.spec.name} has no profile of it.")
+        if collective.borrowed_from and gpus >= collective.borrowed_from[0]:
+            notes.append(f"{kind} on {gpus} GPUs is scaled from {collective.borrowed_from[1]}.")
         low, high = collective.gpu_counts[0], collective.gpu_counts[-1]
         if not low <= gpus <= high:
             notes.append(f"{kind} is extrapolated to {gpus} GPUs (measured: {low} to {high}).")
         return notes
 
+    def over_members(self, operator: str, shape: Shape, times_s: Callable[["GpuPack"], Times]) -> Times:
+        """`times_s` of this pack. One that is made of several combines theirs."""
+        return times_s(self)
+
     def _price(self, operator: str, shape: Shape, work: Work) -> Times:
-        correction, precision = self._kernel(operator, shape)
+        correction, precision = self.kernel(operator, shape)
         flops_per_s = peak_flops_per_s(shape.kernel_precision, self.spec)
         return work.time_s(correction(shape, precision), self.spec.hbm_bytes_per_s, flops_per_s)
 
-    def _kernel(self, operator: str, shape: Shape) -> tuple[Correction, Precision]:
+    def kernel(self, operator: str, shape: Shape) -> tuple[Correction, Precision]:
         """The correction to use, and the precision to ask it for."""
         for precision in kernels_for(shape.kernel_precision, self.spec):
             if measured := [each for each in self.corrections.get(operator, ()) if precision in each.precisions]:

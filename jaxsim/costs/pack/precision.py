@@ -15,7 +15,9 @@ PRECISIONS: dict[Precision, Kernel] = {
     "bf16": Kernel("bf16", ()),
     "fp8": Kernel("fp8", ("fp8_block", "bf16")),
     "fp8_block": Kernel("fp8", ("fp8", "bf16")),
+    "fp8_w8a16": Kernel("bf16", ("bf16",)),
     "nvfp4": Kernel("fp4", ("fp8", "bf16")),
+    "nvfp4_w4a16": Kernel("bf16", ("int4", "mxfp4", "bf16")),
     "mxfp4": Kernel("bf16", ("int4", "bf16")),
     "int4": Kernel("bf16", ("mxfp4", "bf16")),
 }

@@ -6,6 +6,9 @@ import math
 from collections.abc import Collection
 from pathlib import Path
 
+import numpy as np
+
+from jaxsim.costs.pack.collective import Collective
 from jaxsim.costs.pack.pack import GpuPack
 from jaxsim.costs.pack.spec_sheet import SpecSheet
 from jaxsim.costs.pack.storage import read_pack
@@ -24,6 +27,9 @@ PACK_FAMILIES = {
     "l40s": "ada",
     "rtxpro6000": "blackwell-rtx",
 }
+# The host of the L40S's profile joined two GPUs at 60% of the link's rating, as the other PCIe host did. But eight
+# reached 5% of it, where that one kept 40%. That says more of its bridges than of the GPU.
+_SOUND_HOSTS = {"l40s": "rtxpro6000"}
 
 
 @functools.cache
@@ -38,7 +44,25 @@ def load_pack(gpu_name: str) -> GpuPack:
             for operator, (theirs,) in _read(relative).corrections.items():
                 if not any(set(theirs.precisions) <= set(ours.precisions) for ours in corrections[operator]):
                     corrections[operator] += (theirs,)
-    return dataclasses.replace(pack, corrections=corrections)
+    collectives = (
+        _on_a_sound_host(pack, _read(_SOUND_HOSTS[gpu_name])) if gpu_name in _SOUND_HOSTS else pack.collectives
+    )
+    return dataclasses.replace(pack, corrections=corrections, collectives=collectives)
+
+
+def _on_a_sound_host(pack: GpuPack, other: GpuPack) -> dict[str, Collective]:
+    """The collectives of `pack` between two GPUs, and on more, those of `other` as shares of the link's rating."""
+    collectives = {}
+    for kind, own in pack.collectives.items():
+        theirs = other.collectives[kind]
+        collectives[kind] = dataclasses.replace(
+            own,
+            gpu_counts=(own.gpu_counts[0], *theirs.gpu_counts[1:]),
+            measured_hops=np.concatenate([own.measured_hops[:1], theirs.measured_hops[1:]]),
+            link_bytes=(own.link_bytes[0], *theirs.link_bytes[1:]),
+            borrowed_from=(theirs.gpu_counts[0] + 1, other.spec.name),
+        )
+    return collectives
 
 
 def spec_sheet(gpu: Gpu) -> SpecSheet:

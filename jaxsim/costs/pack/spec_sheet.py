@@ -3,10 +3,12 @@
 import equinox as eqx
 from jaxtyping import ArrayLike, Float
 
+from jaxsim.module import Module
+
 Rate = Float[ArrayLike, ""]
 
 
-class SpecSheet(eqx.Module):
+class SpecSheet(Module):
     """Any of the numbers may be traced. The link is per GPU and one way, and its latency per hop."""
 
     name: str = eqx.field(static=True)

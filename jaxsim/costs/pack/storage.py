@@ -76,9 +76,13 @@ def _correction(layers: Any, gpu: str, feature_ranges: Any, measured: Any) -> Co
     return Correction(tuple(map(_finite, layers)), gpu, tuple(map(tuple, feature_ranges)), ranges)
 
 
-def _collective(kind: str, gpu: str, gpu_counts: Any, measured_hops: Any, link_bytes: Any) -> Collective:
+def _collective(
+    kind: str, gpu: str, gpu_counts: Any, measured_hops: Any, link_bytes: Any, borrowed_from: Any = None
+) -> Collective:
     curves = tuple(Curve(_finite(curve["weights"]), curve["knots"]) for curve in link_bytes)
-    return Collective(kind, gpu, tuple(gpu_counts), _finite(measured_hops), curves)
+    return Collective(
+        kind, gpu, tuple(gpu_counts), _finite(measured_hops), curves, borrowed_from and tuple(borrowed_from)
+    )
 
 
 def _finite(numbers: Any) -> Any:

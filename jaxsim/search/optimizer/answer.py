@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxsim.search.commands import Command, megatron_command, vllm_commands
+from jaxsim.search.command import Command
+from jaxsim.search.megatron_command import megatron_command
 from jaxsim.search.optimizer.goal import Goal, Limit
 from jaxsim.search.optimizer.ledger import Ledger
 from jaxsim.search.settings import flag
 from jaxsim.search.study import Study
+from jaxsim.search.vllm_command import vllm_commands
 from jaxsim.training.search import layout_notes
 
 _MOST_REASONS = 3
@@ -97,6 +99,9 @@ def commands_and_notes(ledger: Ledger, best: int) -> tuple[list[Command], list[s
     else:
         layout = design.layout
         commands, notes = [megatron_command(built, layout)], layout_notes(built, layout)
+        if not built.model.splits_over(int(layout.tp)):  # The Rail-only paper's assumptions allow it.
+            commands = []
+            notes.append(f"Megatron-LM cannot run this layout: TP {layout.tp} does not divide the heads and the MLP.")
     return commands, [*_at_the_edge(ledger, best), *refusals(ledger), *_assumed_prices(study), *notes]
 
 

@@ -13,7 +13,7 @@ from jaxsim.errors import InputError
 from jaxsim.search.evaluator import Evaluator
 from jaxsim.search.optimizer.goal import Goal, Metric, Scores
 from jaxsim.search.optimizer.space import Point, Points, Space
-from jaxsim.search.settings import LAYOUT_FIELDS
+from jaxsim.search.settings import LAYOUT_FIELDS, SETTING_BEHIND, flag
 from jaxsim.serving import simulate
 from jaxsim.training import Layout, search
 from jaxsim.training.space import code_of
@@ -25,6 +25,11 @@ class Simulated(dict[str, Any]):
     def __init__(self, values: dict[str, Any], run: Callable[[], Any]) -> None:
         super().__init__(values)
         self.run = run
+
+    def __missing__(self, name: str) -> Any:
+        if name in SETTING_BEHIND:
+            raise InputError(f"The objective asks for {name}, which needs {flag(SETTING_BEHIND[name])} in the study.")
+        raise KeyError(name)
 
     @property
     def result(self) -> Any:

@@ -48,7 +48,7 @@ class NetworkRelaxation:
         fabric = job.fabric
         links = [number for link in (fabric.hb, fabric.nic) for number in (link.bandwidth_bytes_per_s, link.latency_s)]
         network = fabric.kind, job.gpus, fabric.hb_domain_size, *links, fabric.radix, fabric.oversubscription
-        gpu = float(job.hardware.gpu.power_w), parent.get("gpu_usd")
+        gpu = parent.get("gpu_power_w", job.hardware.gpu.power_w or None), parent.get("gpu_usd")
         batch = float(job.recipe.global_batch_size)
         held = jax.device_put((blanked(job), Layout(*map(np.float64, layout)), tables, batch, prices, gpu))
         return functools.partial(self._at, parent, np.array(network, float), held)

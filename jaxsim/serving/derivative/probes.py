@@ -8,13 +8,13 @@ transfers. Exact runs measure the response to each of those, and autodiff gives 
 from dataclasses import replace
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxsim.module import Module
 from jaxsim.serving.cluster import Cluster, KvTransfer, Pool
 from jaxsim.serving.derivative.wide import WINDOW, at_rate, rate_change, wide_slope
 from jaxsim.serving.engine import Run
@@ -29,7 +29,7 @@ _RATE, _DECODE, _PREFILL, _CONTEXT, _TRANSFER = range(5)
 _WINDOWS = np.array([WINDOW, WINDOW / 2, WINDOW / 2, WINDOW, WINDOW])
 
 
-class _Stretched(eqx.Module):
+class _Stretched(Module):
     """Acts as `cost` does, with each kind of step longer by a factor."""
 
     cost: StepCost

@@ -1,0 +1,22 @@
+"""The base of jaxsim's pytrees."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import wadler_lindig
+
+_MOST_SHOWN = 8  # Elements of an array. A larger one is shown by its type and shape.
+
+
+class Module(eqx.Module):
+    """An Equinox module that prints its numbers, where Equinox would print `f64[]`."""
+
+    def __repr__(self) -> str:
+        return wadler_lindig.pformat(self, custom=_values)
+
+
+def _values(leaf: Any) -> wadler_lindig.AbstractDoc | None:
+    is_known = isinstance(leaf, jax.Array | np.ndarray | np.generic) and not isinstance(leaf, jax.core.Tracer)
+    return wadler_lindig.pdoc(leaf.tolist()) if is_known and leaf.size <= _MOST_SHOWN else None

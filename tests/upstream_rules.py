@@ -1,0 +1,110 @@
+"""What vLLM (0.19 and 0.36) and Megatron-LM (core 0.21) demand of a launch line, written from their start-up checks.
+
+Nothing here imports jaxsim. Each function lists the rules that a line breaks.
+"""
+
+import itertools
+import json
+import math
+import re
+import shlex
+
+VLLM_FLAGS = set(
+    """tensor-parallel-size pipeline-parallel-size data-parallel-size enable-expert-parallel all2all-backend
+    quantization kv-cache-dtype max-model-len max-num-seqs max-num-batched-tokens gpu-memory-utilization block-size
+    num-gpu-blocks-override long-prefill-token-threshold no-enable-prefix-caching no-enable-chunked-prefill
+    async-scheduling no-async-scheduling enforce-eager trust-remote-code attention-backend kv-transfer-config nnodes
+    node-rank master-addr""".split()  # noqa: SIM905
+)
+GIB = 2**30
+
+
+def options(line):
+    """As a shell and then argparse would read them."""
+    pairs = itertools.pairwise([*shlex.split(line), "--"])
+    return {word[2:]: after.startswith("--") or after for word, after in pairs if word.startswith("--")}
+
+
+def broken(rules):
+    return [rule for rule, holds in rules.items() if not holds]
+
+
+def broken_in_vllm(line, model, gpu, kv_blocks):
+    """`model` has the weights that the line loads, and `kv_blocks` are what is left for the cache."""
+    given = options(line)
+    tp, pp, dp = (int(given.get(f"{axis}-parallel-size", 1)) for axis in ("tensor", "pipeline", "data"))
+    length = int(given.get("max-model-len", model.max_model_len))
+    seqs, budget = int(given["max-num-seqs"]), int(given["max-num-batched-tokens"])
+    block, hosts = int(given.get("block-size", 16)), int(given.get("nnodes", 1))
+    is_ep, backend = "enable-expert-parallel" in given, given.get("all2all-backend", "auto")
+    role = json.loads(given.get("kv-transfer-config", "{}")).get("kv_role")
+    full_share = 1 - model.sliding_layers / model.layers
+    group = {"fp8_block": 128, "int4": 32, "nvfp4": 16}
+    slices = (1 if is_ep else tp * dp) if model.experts else tp
+    scale_group = group.get(model.expert_precision if model.experts else model.precision, 1)
+    return broken(
+        {
+            "known flags": given.keys() <= VLLM_FLAGS,
+            "the cache holds one sequence": math.ceil(length / block) * full_share <= kv_blocks,
+            "the model allows the length": length <= model.max_model_len,
+            "the budget covers the sequences": budget >= seqs,
+            "an unchunked prompt fits the budget": "no-enable-chunked-prefill" not in given or budget >= length,
+            "the threshold is within the length": int(given.get("long-prefill-token-threshold", 0)) <= length,
+            "kernels take the block size": block % 16 == 0,
+            "the share of memory is free": (1 - float(given["gpu-memory-utilization"])) * gpu.memory_bytes > GIB / 2,
+            "TP divides the heads": model.heads % tp == 0 and not (model.kv_heads % tp and tp % model.kv_heads),
+            "a slice keeps whole groups of scales": slices == 1 or model.intermediate_size // slices % scale_group == 0,
+            "weights are converted only to FP8": given.get("quantization", "fp8") in ("fp8", "fp8_per_block"),
+            "EP needs experts": not is_ep or model.experts > 0,
+            "the all-to-all is named, since its default changes": not is_ep or backend != "auto",
+            "DeepEP needs NVLink and Hopper": "deepep" not in backend or (gpu.fp8_flops_per_s and not gpu.is_on_pcie),
+            "NIXL has a role": role in (None, "kv_producer", "kv_consumer"),
+            "only a producer has stages": role != "kv_consumer" or pp == 1,
+            "hosts share the GPUs evenly": tp * pp * dp % hosts == 0 and tp * pp * dp / hosts <= gpu.gpus_per_host,
+        }
+    )
+
+
+def broken_in_megatron(line, environment, model, gpus, is_blackwell):
+    given = options(line)
+    tp, pp = (int(given[f"{axis}-model-parallel-size"]) for axis in ("tensor", "pipeline"))
+    cp, ep = int(given.get("context-parallel-size", 1)), int(given.get("expert-model-parallel-size", 1))
+    length, batch, micro = (int(given[name]) for name in ("seq-length", "global-batch-size", "micro-batch-size"))
+    dp, chunks = gpus // (tp * cp * pp), int(given.get("num-virtual-stages-per-pipeline-rank", 1))
+    has_layers = model.layers % (pp * chunks) == 0
+    if layout := given.get("pipeline-model-parallel-layout"):
+        parts = re.sub(r"t\*(\d+)", lambda run: "t" * int(run[1]), layout).split("|")
+        chunks, has_layers = len(parts) // pp, "".join(parts) == f"E{'t' * model.layers}L" and len(parts) % pp == 0
+    is_sp, is_fsdp, overlaps_ep = (
+        flag in given for flag in ("sequence-parallel", "use-megatron-fsdp", "overlap-moe-expert-parallel-comm")
+    )
+    is_all_to_all = given.get("moe-token-dispatcher-type") in ("alltoall", "flex")
+    one_connection = "CUDA_DEVICE_MAX_CONNECTIONS=1" in environment
+    needs_one_connection = tp * cp > 1 and not (is_blackwell or is_fsdp or overlaps_ep)
+    return broken(
+        {
+            "the degrees fill the GPUs": tp * cp * pp * dp == gpus and batch % (micro * dp) == 0,
+            "TP divides the heads": model.heads % tp == 0 and not (model.kv_heads % tp and tp % model.kv_heads),
+            "the stages hold the layers": has_layers,
+            "CP halves its parts": cp == 1 or length % (2 * cp) == 0,
+            "sequence parallelism needs TP": not is_sp or (tp > 1 and length // cp % tp == 0),
+            "TP overlap needs sequence parallelism": "tp-comm-overlap" not in given or is_sp,
+            "experts under TP need sequence parallelism": not model.experts or tp == 1 or is_sp,
+            "experts under TP have no bias": not model.experts or tp == 1 or "disable-bias-linear" in given,
+            "experts are sent by all-to-all": not model.experts or is_all_to_all,
+            "experts are multiplied together": not model.experts or "moe-grouped-gemm" in given,
+            "EP divides the experts": ep == 1 or (int(given["num-experts"]) % ep == 0 and dp * cp % ep == 0),
+            "EP overlap needs EP, and interleaving in a pipeline": not overlaps_ep
+            or (ep > 1 and (pp == 1 or chunks > 1)),
+            "EP overlap cannot recompute all": not overlaps_ep or given.get("recompute-granularity") != "full",
+            "interleaving needs stages": chunks == 1 or pp > (2 if "no-overlap-p2p-communication" in given else 1),
+            "interleaving needs whole rounds": chunks == 1 or batch // (micro * dp) % pp == 0,
+            "full recomputation has a method": (given.get("recompute-granularity") == "full")
+            == ("recompute-method" in given),
+            "overlapped gathers need a sharded optimiser": "overlap-param-gather" not in given
+            or given.keys() >= {"use-distributed-optimizer", "overlap-grad-reduce"},
+            "FSDP has its own checkpoints": is_fsdp == (given.get("ckpt-format") == "fsdp_dtensor"),
+            "TP and CP need one connection": one_connection or not needs_one_connection,
+            "FSDP refuses one connection": not (is_fsdp and one_connection),
+        }
+    )
