@@ -11,10 +11,10 @@ from .costs import load_costs as load_costs
 from .costs import save_costs as save_costs
 from .errors import InputError as InputError
 from .errors import InputNote as InputNote
+from .event_loop import on_accelerator as on_accelerator
 from .fit import calibrate as calibrate
 from .fit import validate as validate
 from .fit import verdict as verdict
-from .kernel import on_accelerator as on_accelerator
 from .search import Range as Range
 from .search import Study as Study
 from .search import pareto_front as pareto_front

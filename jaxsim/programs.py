@@ -19,8 +19,8 @@ from jax import export
 
 from jaxsim import jax_settings
 from jaxsim.errors import InputError
+from jaxsim.event_loop.launch import batches_in_lockstep
 from jaxsim.files import replacing
-from jaxsim.kernel.launch import batches_in_lockstep
 
 Output = TypeVar("Output")
 

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import jax
@@ -12,11 +13,10 @@ use_quicker_compiler()
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_compilations(tmp_path_factory, worker_id):
-    """Most of the suite's time is compiling, so its workers share a cache, which starts empty."""
+    """Most of the suite's time is compiling, so its workers share a cache. It starts empty, unless one is named."""
     folder = tmp_path_factory.getbasetemp()
-    jax.config.update(
-        "jax_compilation_cache_dir", str((folder if worker_id == "master" else folder.parent) / "compiled")
-    )
+    empty = (folder if worker_id == "master" else folder.parent) / "compiled"
+    jax.config.update("jax_compilation_cache_dir", os.environ.get("JAXSIM_TEST_CACHE", str(empty)))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
 
 

@@ -13,7 +13,7 @@ from test_engine import assert_same_requests, random_case, scheduler_of, workloa
 from toy_cost import ToyCost
 
 from jaxsim.serving import serve
-from jaxsim.serving.cluster import Cluster, KvTransfer, Pool, Router, room_for
+from jaxsim.serving.cluster import Cluster, KvTransfer, Pool, Router, padded_sizes_for
 
 # Sums of these are exact, so that engines which tie in the plain cluster tie in the compiled one too.
 COST = ToyCost(step=2**-6, token=2**-11, context=2**-20, longest=2**-19, pair=2**-17, group_token=2**-12)
@@ -69,7 +69,7 @@ def cluster_of(configs, tables):
             each.ranks,
             Router(each.policy, each.load_weight_tokens, each.snapshot_s),
             each.stages,
-            room_for(each.engines, each.ranks),
+            padded_sizes_for(each.engines, each.ranks),
         )
         for each in configs
     )
@@ -137,7 +137,7 @@ def test_transfers_share_a_link_and_a_full_decode_pool_holds_up_the_prefills():
 
 
 def test_clusters_side_by_side_as_on_an_accelerator_match_the_plain_cluster(monkeypatch):
-    monkeypatch.setattr(importlib.import_module("jaxsim.kernel.launch"), "batches_in_lockstep", lambda: True)
+    monkeypatch.setattr(importlib.import_module("jaxsim.event_loop.launch"), "batches_in_lockstep", lambda: True)
     requests, (config,), _ = random_cluster(3, [mode("prefix-aware", lockstep=True, is_async=False)])
     settings = dataclasses.replace(config.settings, num_gpu_blocks=32, block_size=2, max_model_len=200)
     configs = [dataclasses.replace(config, settings=settings, engines=engines, ranks=2) for engines in (2, 5)]

@@ -6,7 +6,7 @@ import pytest
 
 import jaxsim
 from jaxsim.serving import deployment_of
-from jaxsim.serving.upkeep import upkeep_summary
+from jaxsim.serving.operating_cost import operating_cost_summary
 from jaxsim.topology import Prices, bill_of_materials, make_fabric
 
 LLAMA, R1 = "Meta-Llama-3.1-8B", "DeepSeek-R1"
@@ -88,11 +88,13 @@ def test_replacing_a_setting_is_deploying_with_it():
 
 def test_a_gpu_pays_for_its_own_port_and_its_part_of_a_larger_network():
     port_usd, port_w = 694 + 2 * 199 + 3 * 9 * 100, 18 + 2 * 9 + 3 * 9 * 2  # With three doublings of 450 GB/s.
-    upkeep = jaxsim.deploy(LLAMA, "h100", replicas=3, gpu_usd_per_hour=2).upkeep()
-    assert (upkeep.usd_per_hour, upkeep.power_w) == pytest.approx((3 * (2 + port_usd / 4 / 8766), 3 * (700 + port_w)))
-    summary = upkeep_summary(upkeep, 5000.0)
-    assert summary["usd_per_million_tokens"] == pytest.approx(upkeep.usd_per_hour * 200 / 3600)
-    assert summary["joules_per_million_tokens"] == pytest.approx(upkeep.power_w * 200)
+    operating_cost = jaxsim.deploy(LLAMA, "h100", replicas=3, gpu_usd_per_hour=2).upkeep()
+    assert (operating_cost.usd_per_hour, operating_cost.power_w) == pytest.approx(
+        (3 * (2 + port_usd / 4 / 8766), 3 * (700 + port_w))
+    )
+    summary = operating_cost_summary(operating_cost, 5000.0)
+    assert summary["usd_per_million_tokens"] == pytest.approx(operating_cost.usd_per_hour * 200 / 3600)
+    assert summary["joules_per_million_tokens"] == pytest.approx(operating_cost.power_w * 200)
 
     for fabric in ("rail-only", "clos"):
         whole = float(jax.jit(bill_of_materials)(make_fabric("h100", 512, kind=fabric)).total_power_w)

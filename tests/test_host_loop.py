@@ -9,7 +9,7 @@ from jax import export, lax
 
 import jaxsim
 
-launch = importlib.import_module("jaxsim.kernel.launch")
+launch = importlib.import_module("jaxsim.event_loop.launch")
 
 
 @pytest.fixture

@@ -82,7 +82,7 @@ def test_a_dense_models_ranks_are_engines_and_those_of_a_mixture_step_together()
         deployment = jaxsim.deploy(model, "rtxpro6000", data_parallel_size=2, replicas=3)
         (pool,) = jax.eval_shape(lambda deployment=deployment: deployment.cluster()).pools
         assert (deployment.gpus, deployment.shard.parallelism.data) == (6, expected[1])
-        assert pool.room[:2] == (8, 8 if expected[1] > 1 else 1)
+        assert pool.padded[:2] == (8, 8 if expected[1] > 1 else 1)
 
 
 @pytest.mark.parametrize(("gpus", "skew"), list(itertools.product((2, 8, 64), (0.0, 1.0))))

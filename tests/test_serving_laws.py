@@ -104,9 +104,9 @@ def test_a_sliding_window_caps_what_a_decode_reads():
 def test_when_every_request_fails_the_statistics_are_zero(deployment):
     result = jaxsim.simulate(deployment, jaxsim.generate(500, 3000, 8), SLO)
     assert result.failures() == {"too_long": 500}
-    upkeep = {"gpus", "usd_per_hour", "power_w", "network_usd_per_hour", "network_power_w"}
+    operating_cost = {"gpus", "usd_per_hour", "power_w", "network_usd_per_hour", "network_power_w"}
     per_token = {"usd_per_million_tokens", "joules_per_million_tokens"}
-    assert {name for name, value in result.summary.items() if value != 0} == {"failed", *upkeep, *per_token}
+    assert {name for name, value in result.summary.items() if value != 0} == {"failed", *operating_cost, *per_token}
     assert all(result.summary[name] == np.inf for name in per_token)
 
 

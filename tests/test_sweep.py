@@ -280,7 +280,7 @@ def test_each_pool_gets_its_own_settings_figures_and_price():
     evaluator = Evaluator(study)
     prefill, decode = evaluator.build({"memory": 40 * 2**30, "prefill_gpu": "b200"})[0].pools
     assert (prefill.replicas, decode.replicas, decode.scheduler.max_num_seqs) == (2, 1, 32)
-    assert (prefill.tariff.gpu_usd_per_hour, decode.tariff.gpu_usd_per_hour) == (7, 2)
+    assert (prefill.prices.gpu_usd_per_hour, decode.prices.gpu_usd_per_hour) == (7, 2)
     assert (prefill.speeds["bf16_flops"], decode.speeds["fp8_flops"]) == pytest.approx((2250e12, 989e12))
     small = jaxsim.deploy("Qwen3-8B", dataclasses.replace(load_gpu("h100"), memory_bytes=40 * 2**30), max_num_seqs=32)
     assert decode.scheduler.num_gpu_blocks == small.scheduler.num_gpu_blocks

@@ -40,7 +40,7 @@ nic-bandwidth = { min = "50Gb/s", max = "800Gb/s", points = 7 }
 # An accelerator's way of batching, which a CPU can take too.
 IN_LOCKSTEP = """
 import importlib, jax, jaxsim
-importlib.import_module("jaxsim.kernel.launch").batches_in_lockstep = lambda: True
+importlib.import_module("jaxsim.event_loop.launch").batches_in_lockstep = lambda: True
 assert jax.local_device_count() == 3
 jaxsim.sweep("study.toml", "out.parquet")
 """

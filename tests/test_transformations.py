@@ -25,7 +25,7 @@ def deployment():
 def batching(request, monkeypatch):
     """Accelerators run a batch in lockstep; the CPU can too."""
     if request.param == "in lockstep":
-        monkeypatch.setattr(importlib.import_module("jaxsim.kernel.launch"), "batches_in_lockstep", lambda: True)
+        monkeypatch.setattr(importlib.import_module("jaxsim.event_loop.launch"), "batches_in_lockstep", lambda: True)
         jax.clear_caches()
         request.addfinalizer(jax.clear_caches)
 

@@ -32,8 +32,8 @@ def capacity(
 ) -> None:
     """Find the highest request rate that keeps the limits. The exit status is 1 if none does."""
     from jaxsim.serving.load import slo_of, workload_of
-    from jaxsim.serving.promises import limits_of
     from jaxsim.serving.rate_search import sent_rate
+    from jaxsim.serving.slo_limits import limits_of
 
     if attainment is not None and not goodput:
         raise InputError("--attainment needs an SLO, such as --goodput ttft:500.")

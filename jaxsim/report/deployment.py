@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxsim.serving import Deployment, Disaggregated
 from jaxsim.serving.launch_rules import launch_refusal
-from jaxsim.serving.upkeep import assumed_usd_per_hour
+from jaxsim.serving.operating_cost import assumed_usd_per_hour
 from jaxsim.specs.parallelism import GATHERING
 from jaxsim.topology import FABRICS
 
@@ -36,7 +36,7 @@ def settings(pool: Deployment) -> dict[str, Any]:
         "replica_count": pool.replicas,
         "router": pool.router.policy,
         **{name: int(getattr(pool.scheduler, name)) for name in limits},
-        "gpu_usd_per_hour": None if (price := pool.tariff.gpu_usd_per_hour) is None else float(price),
+        "gpu_usd_per_hour": None if (price := pool.prices.gpu_usd_per_hour) is None else float(price),
     }
 
 
@@ -63,12 +63,12 @@ def price_notes(deployment: Deployment | Disaggregated) -> list[str]:
     """The figures that were assumed, or that are missing."""
     notes = []
     for pool in deployment.pools:
-        gpu, tariff = pool.hardware.gpu, pool.tariff
-        if tariff.gpu_usd_per_hour is None:
+        gpu, prices = pool.hardware.gpu, pool.prices
+        if prices.gpu_usd_per_hour is None:
             notes.append(f"{gpu.name} has no price, so there are no dollars; give --gpu-usd-per-hour.")
-        elif tariff.gpu_usd_per_hour == (usd := assumed_usd_per_hour(gpu)):
+        elif prices.gpu_usd_per_hour == (usd := assumed_usd_per_hour(gpu)):
             notes.append(f"${usd:.2f} an hour for each {gpu.name} is an assumption; give --gpu-usd-per-hour.")
-        if tariff.gpu_power_w is None:
+        if prices.gpu_power_w is None:
             notes.append(f"{gpu.name} has no watts, so there are no joules; give --gpu-power-w.")
     return list(dict.fromkeys(notes))
 

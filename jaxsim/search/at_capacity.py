@@ -6,10 +6,10 @@ from jaxsim.errors import InputError
 from jaxsim.search.study import Study
 from jaxsim.serving.capacity import capacity_of
 from jaxsim.serving.cluster import Cluster
-from jaxsim.serving.promises import LATENCIES, Promises, promises_of
+from jaxsim.serving.operating_cost import OperatingCost, per_resource
 from jaxsim.serving.rate_search import Problem, search_rate
+from jaxsim.serving.slo_limits import LATENCIES, SloLimits, slo_limits_of
 from jaxsim.serving.statistics import Slo, Summary
-from jaxsim.serving.upkeep import Upkeep, per_resource
 from jaxsim.workload import Workload
 
 TOO_SHORT = "The load is too short to show this design's capacity. Give more requests, with num-prompts or a trace."
@@ -35,17 +35,19 @@ def rate_limits(study: Study) -> dict[str, float]:
     return {name: limit for name, limit in limits.items() if math.isfinite(limit)}
 
 
-def promises_in(limits: dict[str, float], slo: Slo | None) -> Promises:
+def slo_limits_in(limits: dict[str, float], slo: Slo | None) -> SloLimits:
     """An SLO without a constraint on its attainment is held for 90% of the requests."""
     latencies = {name: limit for name, limit in limits.items() if name in LATENCIES}
-    return promises_of(slo, limits.get("slo_attainment", 0.9), latencies)
+    return slo_limits_of(slo, limits.get("slo_attainment", 0.9), latencies)
 
 
-def summary_at_capacity(cluster: Cluster, upkeep: Upkeep, workload: Workload, promises: Promises) -> Summary:
+def summary_at_capacity(
+    cluster: Cluster, operating_cost: OperatingCost, workload: Workload, slo_limits: SloLimits
+) -> Summary:
     """Per dollar, the capacity is in requests, and otherwise in requests a second."""
-    problem = Problem(cluster, workload, promises)
+    problem = Problem(cluster, workload, slo_limits)
     search = search_rate(problem)
     found = capacity_of(problem, search)
-    ratios = per_resource("capacity", found.request_rate, upkeep)
+    ratios = per_resource("capacity", found.request_rate, operating_cost)
     own = {"capacity": found.request_rate, "capacity_rate_scale": found.rate_scale, **ratios}
     return found.summary | own | {"failures": search.failures, "is_steady": found.is_steady}

@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxsim.errors import InputError
-from jaxsim.kernel.launch import batches_in_lockstep, chosen_devices, on_chosen_device
+from jaxsim.event_loop.launch import batches_in_lockstep, chosen_devices, on_chosen_device
 from jaxsim.programs import KeptJit
 from jaxsim.search.devices import AXIS, cores, on_each_device, spare_bytes, threads
 

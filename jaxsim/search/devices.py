@@ -12,7 +12,7 @@ import psutil
 from jax.sharding import Mesh, PartitionSpec
 from threadpoolctl import ThreadpoolController
 
-from jaxsim.kernel.launch import batches_in_lockstep, chosen_devices
+from jaxsim.event_loop.launch import batches_in_lockstep, chosen_devices
 from jaxsim.programs import KeptJit
 
 AXIS = "designs"

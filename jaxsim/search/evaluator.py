@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jaxsim.errors import InputError
-from jaxsim.kernel import on_chosen_device
+from jaxsim.event_loop import on_chosen_device
 from jaxsim.search.devices import single_threaded_blas
 from jaxsim.search.outcomes import Columns, Outcomes
 from jaxsim.search.serving_designs import ServingDesigns

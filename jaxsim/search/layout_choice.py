@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxsim.kernel import opaque
+from jaxsim.event_loop import opaque
 from jaxsim.module import Module
 from jaxsim.search.devices import over_rows
 from jaxsim.search.outcomes import Index, numbered

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.errors import InputError
-from jaxsim.kernel.launch import batches_in_lockstep, chosen_devices
-from jaxsim.search.at_capacity import TOO_SHORT, is_at_capacity, promises_in, rate_limits, summary_at_capacity
+from jaxsim.event_loop.launch import batches_in_lockstep, chosen_devices
+from jaxsim.search.at_capacity import TOO_SHORT, is_at_capacity, rate_limits, slo_limits_in, summary_at_capacity
 from jaxsim.search.batches import in_batches, lanes_for
 from jaxsim.search.devices import cores
 from jaxsim.search.outcomes import Columns, Outcomes
@@ -25,12 +25,12 @@ from jaxsim.serving.cluster import Cluster
 from jaxsim.serving.flags import pool_of, pooled
 from jaxsim.serving.launch_rules import launch_refusal
 from jaxsim.serving.load import slo_of, trace_of, workload_of
+from jaxsim.serving.operating_cost import OperatingCost, operating_cost_summary, per_resource
 from jaxsim.serving.overload import at_once, copies_to_fill, is_behind, offered_rate
-from jaxsim.serving.promises import Promises
 from jaxsim.serving.rate_search import saturated_rate
 from jaxsim.serving.settings import replaced
+from jaxsim.serving.slo_limits import SloLimits
 from jaxsim.serving.statistics import Slo, Summary, ratio
-from jaxsim.serving.upkeep import Upkeep, per_resource, upkeep_summary
 from jaxsim.workload import Workload
 
 _OF_TRACE = ("trace_block_size", "trace_columns", "trace_time_unit", "request_rate")
@@ -41,22 +41,24 @@ _Design = Mapping[str, Any]
 _Key = tuple[tuple[str, Any], ...]
 
 
-def with_ratios(summary: Summary, upkeep: Upkeep) -> Summary:
+def with_ratios(summary: Summary, operating_cost: OperatingCost) -> Summary:
     """With the metrics that only a study has. Goodput per dollar is in requests, the others in requests a second."""
     ratios = {"tokens_per_s_per_user": ratio(1e3, summary["mean_tpot_ms"])}
     if "request_goodput" in summary:
-        ratios |= per_resource("goodput", summary["request_goodput"], upkeep)
+        ratios |= per_resource("goodput", summary["request_goodput"], operating_cost)
     return summary | ratios
 
 
-def _metrics(cluster: Cluster, upkeep: Upkeep, workload: Workload, slo: Slo | Promises | None) -> Summary:
-    if isinstance(slo, Promises):
-        summary = summary_at_capacity(cluster, upkeep, workload, slo)
+def _metrics(
+    cluster: Cluster, operating_cost: OperatingCost, workload: Workload, slo: Slo | SloLimits | None
+) -> Summary:
+    if isinstance(slo, SloLimits):
+        summary = summary_at_capacity(cluster, operating_cost, workload, slo)
     else:  # A derivative only steers a search here, so one whose log overflows must not end it.
         result = serve(cluster, workload, slo, may_overflow=False)
         summary = result.summary | {"failures": jnp.bincount(result.failure, length=len(Failure))}
         summary["saturated_rate"] = saturated_rate(result)  # It means something if all were sent at once.
-    return with_ratios(summary | upkeep_summary(upkeep, summary["output_throughput"]), upkeep)
+    return with_ratios(summary | operating_cost_summary(operating_cost, summary["output_throughput"]), operating_cost)
 
 
 def _pool_of(settings: Settings) -> Deployment:
@@ -141,7 +143,7 @@ class ServingDesigns:
         if self._rate_limits is None:
             return _metrics, (*tables, workload, slo)
         check_open_loop(workload)
-        return _metrics, (*tables, workload, promises_in(self._rate_limits, slo))
+        return _metrics, (*tables, workload, slo_limits_in(self._rate_limits, slo))
 
     def _calls(self, designs: list[_Design], outcomes: Outcomes) -> Iterator[tuple[int, Any]]:
         for row, design in enumerate(designs):
@@ -178,8 +180,8 @@ class ServingDesigns:
 
         def calls() -> Iterator[tuple[int, Any]]:
             for number, ((_, _, copies), design) in enumerate(missing.items()):
-                cluster, upkeep, workload, slo = self.call(design)[1]
-                yield number, (cluster, upkeep, at_once(workload, copies), slo)
+                cluster, operating_cost, workload, slo = self.call(design)[1]
+                yield number, (cluster, operating_cost, at_once(workload, copies), slo)
 
         numbered = list(missing)
         for index, metrics in in_batches(_metrics, calls(), len(missing), self.lanes):
@@ -192,7 +194,7 @@ class ServingDesigns:
         """A missing price is no fault of one design, so it stops a study that needs it."""
         deployment = self._deployment(key)
         for pool, setting in itertools.product(deployment.pools, ("gpu_usd_per_hour", "gpu_power_w")):
-            if getattr(pool.tariff, setting) is None:
+            if getattr(pool.prices, setting) is None:
                 self.study.check_does_without(setting, pool.hardware.gpu.name)
         return launch_refusal(deployment)
 
@@ -204,7 +206,7 @@ class ServingDesigns:
     def _new_deployment(self, key: _Key) -> Any:
         return pooled(self.study.settings(dict(key), _DEPLOYED), _pool_of, also_of_the_gpu=SPEC)
 
-    def _new_cluster(self, key: _Key) -> tuple[Cluster, Upkeep]:
+    def _new_cluster(self, key: _Key) -> tuple[Cluster, OperatingCost]:
         deployment = self._deployment(key)
         return jax.device_get((deployment.cluster(), deployment.upkeep()))
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxsim.errors import InputError
-from jaxsim.kernel import on_chosen_device
+from jaxsim.event_loop import on_chosen_device
 from jaxsim.search.devices import cores, over_rows, threads
 from jaxsim.search.layout_choice import Candidates, Network, fabric_of, fastest_layouts, plans_of, tables_of
 from jaxsim.search.outcomes import Columns, Index, Outcomes, groups, numbered

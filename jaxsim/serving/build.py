@@ -12,9 +12,9 @@ from jaxsim.errors import InputError, check_types
 from jaxsim.serving.cluster import MAX_RANKS, Router
 from jaxsim.serving.deployment import Deployment
 from jaxsim.serving.limits import with_limits
+from jaxsim.serving.operating_cost import DeploymentPrices, assumed_usd_per_hour
 from jaxsim.serving.scheduler import MAX_LIMIT, Scheduler
 from jaxsim.serving.settings import number
-from jaxsim.serving.upkeep import Tariff, assumed_usd_per_hour
 from jaxsim.specs import Gpu, ModelShape, Parallelism, kv_blocks, load_gpu, load_model
 from jaxsim.specs.parallelism import GATHERING, HIGH_THROUGHPUT, check_count
 from jaxsim.step import Shard, hardware_of
@@ -133,7 +133,7 @@ def deploy(
     )
     usd_per_hour = assumed_usd_per_hour(costs.gpu) if gpu_usd_per_hour is None else gpu_usd_per_hour
     power_w = (costs.gpu.power_w or None) if gpu_power_w is None else gpu_power_w
-    tariff = Tariff(
+    all_prices = DeploymentPrices(
         None if usd_per_hour is None else number("gpu_usd_per_hour", usd_per_hour),
         None if power_w is None else number("gpu_power_w", power_w),
         number("amortization_years", amortization_years),
@@ -149,11 +149,11 @@ def deploy(
         network,
         scheduler,
         _router(router, router_load_weight),
-        tariff,
+        all_prices,
         reference=reference,
         gpu_memory_utilization=gpu_memory_utilization,
         most_gpu_blocks=most_blocks,
-        seqs_room=max(1024, 1 << (int(scheduler.max_num_seqs) - 1).bit_length()),
+        padded_num_seqs=max(1024, 1 << (int(scheduler.max_num_seqs) - 1).bit_length()),
     ).with_links_given(hb_domain_size=hb_domain_size, nic_bandwidth=nic_bandwidth, nic_latency=nic_latency)
     if (unmeasured := deployment.shard.unmeasured) and costs.pack is None and not costs.gpu.has_spec_sheet:
         raise InputError(

@@ -11,12 +11,12 @@ from jaxsim.errors import InputError
 from jaxsim.module import Module
 from jaxsim.serving.deployment import Deployment
 from jaxsim.serving.disaggregation import Disaggregated
-from jaxsim.serving.promises import check_steady, is_steady, promises_of
+from jaxsim.serving.operating_cost import operating_cost_summary
 from jaxsim.serving.rate_search import Problem, Search, search_rate, sent_rate
 from jaxsim.serving.scheduler import Failure
 from jaxsim.serving.simulation import check_arguments
+from jaxsim.serving.slo_limits import check_steady, is_steady, slo_limits_of
 from jaxsim.serving.statistics import Slo, Summary
-from jaxsim.serving.upkeep import upkeep_summary
 from jaxsim.workload import Workload
 
 
@@ -52,11 +52,11 @@ def capacity(
     has `is_steady` false, and one whose requests fail has the rate 0. `log_rows` is `simulate`'s.
     """
     check_arguments(deployment, workload, slo)
-    problem = Problem(deployment.cluster(), workload, promises_of(slo, attainment, limits))
+    problem = Problem(deployment.cluster(), workload, slo_limits_of(slo, attainment, limits))
     found = capacity_of(problem, checked_search(problem, log_rows))
     if not isinstance(found.request_rate, Tracer):
         check_steady(len(workload), float(found.request_rate), float(found.summary["mean_e2el_ms"]) / 1e3)
-    summary = found.summary | upkeep_summary(deployment.upkeep(), found.summary["output_throughput"])
+    summary = found.summary | operating_cost_summary(deployment.upkeep(), found.summary["output_throughput"])
     return eqx.tree_at(lambda each: each.summary, found, summary)
 
 
@@ -64,7 +64,7 @@ def capacity_of(problem: Problem, search: Search) -> Capacity:
     scale = jnp.exp(search.meets)
     rate = scale * sent_rate(problem.workload)
     steady = is_steady(len(problem.workload), rate, search.summary["mean_e2el_ms"] / 1e3)
-    return Capacity(rate, scale, search.summary, steady, search.binding, (*problem.promises.names, "throughput"))
+    return Capacity(rate, scale, search.summary, steady, search.binding, (*problem.slo_limits.names, "throughput"))
 
 
 def checked_search(problem: Problem, log_rows: int | None = None) -> Search:

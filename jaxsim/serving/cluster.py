@@ -32,18 +32,18 @@ class Router(Module):
             raise InputError(f"Unknown --router {self.policy!r}. {suggest(self.policy, POLICIES)}")
 
 
-class Room(NamedTuple):
-    """The sizes that are compiled for. Pools with the same room share a compilation, and can share a `vmap` axis."""
+class PaddedSizes(NamedTuple):
+    """The sizes that are compiled for. Pools with the same ones share a compilation, and can share a `vmap` axis."""
 
     engines: int = 1
     ranks: int = 1
     sequences: int = MAX_NUM_SEQS
 
 
-def room_for(engines: int, ranks: int, max_num_seqs: int = 1024) -> Room:
+def padded_sizes_for(engines: int, ranks: int, max_num_seqs: int = 1024) -> PaddedSizes:
     engines, ranks = (1 if count == 1 else max(8, _power_of_two(count)) for count in (engines, ranks))
     sequences = max(_SLOTS_FOR_ANY_POOL // (engines * ranks), _power_of_two(max(max_num_seqs, 1024)))
-    return Room(engines, ranks, min(sequences, MAX_NUM_SEQS))
+    return PaddedSizes(engines, ranks, min(sequences, MAX_NUM_SEQS))
 
 
 def _power_of_two(least: int) -> int:
@@ -62,27 +62,30 @@ class Pool(Module):
     ranks: int | Int[Array, ""] = 1
     router: Router = Router()
     stages: int = eqx.field(static=True, default=1)
-    room: Room = eqx.field(static=True, default=Room())
+    padded: PaddedSizes = eqx.field(static=True, default=PaddedSizes())
 
     @property
     def most_ranks(self) -> int:
-        return self.room.engines * self.room.ranks
+        return self.padded.engines * self.padded.ranks
 
     @property
     def is_lockstep(self) -> bool:
-        return self.room.ranks > 1
+        return self.padded.ranks > 1
 
     def rules(self, requests: int) -> list[tuple[bool | Bool[Array, ""], str]]:
         """What must hold for the loop to run, each with the remedy if it does not."""
-        room, router, seqs = self.room, self.router, self.scheduler.max_num_seqs
-        fits = (self.engines >= 1) & (self.engines <= room.engines) & (self.ranks >= 1) & (self.ranks <= room.ranks)
+        padded, router, seqs = self.padded, self.router, self.scheduler.max_num_seqs
+        fits = (self.engines >= 1) & (self.engines <= padded.engines) & (self.ranks >= 1) & (self.ranks <= padded.ranks)
         return [
             *self.scheduler.rules(),
             (self.most_ranks <= MAX_RANKS, f"A pool can have at most {MAX_RANKS:,} replicas and data-parallel ranks."),
-            (fits & ((self.ranks > 1) == self.is_lockstep), "The pool's engines and ranks do not suit its room."),
             (
-                (seqs <= room.sequences) | (requests <= room.sequences),
-                f"This many ranks were compiled for a max_num_seqs of at most {room.sequences:,}. Give it to deploy().",
+                fits & ((self.ranks > 1) == self.is_lockstep),
+                "The pool's engines and ranks do not suit its padded sizes.",
+            ),
+            (
+                (seqs <= padded.sequences) | (requests <= padded.sequences),
+                f"These ranks were compiled for a max_num_seqs of at most {padded.sequences:,}. Give it to deploy().",
             ),
             (router.load_weight_tokens > 0, "The router's load weight must be above 0."),
             (router.snapshot_s >= 0, "The router's snapshot interval must be at least 0."),

@@ -13,12 +13,12 @@ from jaxtyping import Array, Float, Int
 from jaxsim.costs import Calibration, KernelCosts
 from jaxsim.errors import InputError
 from jaxsim.module import Module
-from jaxsim.serving.cluster import Cluster, Pool, Router, room_for
+from jaxsim.serving.cluster import Cluster, Pool, Router, padded_sizes_for
 from jaxsim.serving.limits import check_length
+from jaxsim.serving.operating_cost import DeploymentPrices, OperatingCost, operating_cost_of
 from jaxsim.serving.result import Result
 from jaxsim.serving.scheduler import MAX_LIMIT, MAX_NUM_SEQS, Scheduler
 from jaxsim.serving.settings import NUMBERS, OTHERS, Place, check_amount, number, other, replaced, value_at
-from jaxsim.serving.upkeep import Tariff, Upkeep, upkeep_of
 from jaxsim.specs import ModelShape, Parallelism
 from jaxsim.step import Hardware, Shard, StepCost, cost_notes, step_breakdown, step_cost, uniform_batch
 from jaxsim.topology import Fabric
@@ -47,8 +47,8 @@ class Deployment(Module):
     fabric: Fabric  # Of the whole cluster, which may hold more than this.
     scheduler: Scheduler
     router: Router
-    tariff: Tariff
-    seqs_room: int = eqx.field(static=True, default=1024)  # A bound on `max_num_seqs`, for when that is traced.
+    prices: DeploymentPrices
+    padded_num_seqs: int = eqx.field(static=True, default=1024)  # A bound on `max_num_seqs`, for when that is traced.
     reference: Shard | None = None  # As in `Shard`.
     link_given: int | Int[Array, ""] = LinkGiven.NOTHING.value
     # These two only tell whether vLLM would start: what the KV cache was sized with, and what it cannot exceed.
@@ -121,16 +121,16 @@ class Deployment(Module):
         ranks = self.parallelism.of_one_engine(self.model).data
         engines = self.replicas * self.parallelism.data // ranks
         seqs = self.scheduler.max_num_seqs
-        most_seqs = self.seqs_room if isinstance(seqs, Tracer) else min(int(np.max(seqs)), MAX_NUM_SEQS)
-        stages, room = self.parallelism.pipeline, room_for(engines, ranks, most_seqs)
-        return Pool(self.step_cost(), self.scheduler, engines, ranks, self.router, stages, room)
+        most_seqs = self.padded_num_seqs if isinstance(seqs, Tracer) else min(int(np.max(seqs)), MAX_NUM_SEQS)
+        stages, padded = self.parallelism.pipeline, padded_sizes_for(engines, ranks, most_seqs)
+        return Pool(self.step_cost(), self.scheduler, engines, ranks, self.router, stages, padded)
 
     def cluster(self) -> Cluster:
         """The tables that `serve` runs."""
         return Cluster((self.pool(),))
 
-    def upkeep(self) -> Upkeep:
-        return upkeep_of(self.gpus, self.tariff, self.fabric)
+    def upkeep(self) -> OperatingCost:
+        return operating_cost_of(self.gpus, self.prices, self.fabric)
 
     def breakdown(
         self, decodes: int = 0, context: int = 0, prefill_tokens: int = 0, cached: int = 0

@@ -14,9 +14,9 @@ from jaxsim.errors import InputError
 from jaxsim.module import Module
 from jaxsim.serving.cluster import Cluster, KvTransfer
 from jaxsim.serving.deployment import Deployment, LinkGiven
+from jaxsim.serving.operating_cost import OperatingCost
 from jaxsim.serving.result import Result
 from jaxsim.serving.settings import NUMBERS
-from jaxsim.serving.upkeep import Upkeep
 from jaxsim.topology import Fabric, nested_groups, send_s
 
 PREFIXES = "prefill_", "decode_"
@@ -63,7 +63,7 @@ class Disaggregated(Module):
         """The tables that `serve` runs."""
         return Cluster((self.prefill.pool(), self.decode.pool()), self._transfer())
 
-    def upkeep(self) -> Upkeep:
+    def upkeep(self) -> OperatingCost:
         return self.prefill.upkeep().plus(self.decode.upkeep())
 
     def notes(self, result: Result | None = None) -> list[str]:

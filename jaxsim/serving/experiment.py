@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxsim.kernel import launch
+from jaxsim.event_loop import launch
 from jaxsim.serving.cluster import Cluster
 from jaxsim.serving.engine import Run, run_cluster
 from jaxsim.serving.scheduler import Failure

@@ -1,4 +1,4 @@
-"""A bisection for the highest rate that keeps some promises, and its derivative by the implicit function theorem."""
+"""A bisection for the highest rate that keeps the SLO limits, and its derivative by the implicit function theorem."""
 
 import dataclasses
 import math
@@ -13,10 +13,10 @@ from jax.core import Tracer
 from jaxtyping import Array, Float, Int
 
 from jaxsim.serving.cluster import Cluster
-from jaxsim.serving.promises import Promises
 from jaxsim.serving.result import Result
 from jaxsim.serving.scheduler import Failure
 from jaxsim.serving.serve import serve
+from jaxsim.serving.slo_limits import SloLimits
 from jaxsim.serving.statistics import Summary, ratio
 from jaxsim.workload import Workload
 
@@ -30,11 +30,11 @@ _SLOPE_WIDTH, _LEAST_SLOPE = 0.04, 0.01
 class Problem(NamedTuple):
     cluster: Cluster
     workload: Workload
-    promises: Promises
+    slo_limits: SloLimits
 
     def run(self, log_scale: Any, log_rows: int | None = None) -> Result:
         sped_up = dataclasses.replace(self.workload, arrival_s=self.workload.arrival_s / jnp.exp(log_scale))
-        return serve(self.cluster, sped_up, self.promises.slo, log_rows=log_rows)
+        return serve(self.cluster, sped_up, self.slo_limits.slo, log_rows=log_rows)
 
 
 class Search(NamedTuple):
@@ -44,7 +44,7 @@ class Search(NamedTuple):
     ceiling: Any = math.inf
     meets: Any = -math.inf
     breaks: Any = math.inf
-    binding: Any = 0  # An index into the promises, or one past them for the throughput.
+    binding: Any = 0  # An index into the slo_limits, or one past them for the throughput.
     is_done: Any = False
     failures: Any = None  # By cause.
     summary: Any = None  # At `meets` or, if no rate does, at the lowest tried.
@@ -77,7 +77,7 @@ def search_rate(problem: Problem, log_rows: int | None = None) -> Search:
     search = Search()
     while not search.is_done:  # On the host, it compiles nothing large that one simulation does not.
         result = problem.run(search.trial)
-        search = _advanced(_filled(search, result.summary), result, problem.promises, sent_rate(problem.workload))
+        search = _advanced(_filled(search, result.summary), result, problem.slo_limits, sent_rate(problem.workload))
     return search
 
 
@@ -89,8 +89,8 @@ def _filled(search: Search, shapes: Summary) -> Search:
 
 
 @jax.jit
-def _advanced(search: Search, result: Result, promises: Promises, base_rate: Scalar) -> Search:
-    excess = jnp.append(promises.excess(result.summary), 0.0)
+def _advanced(search: Search, result: Result, slo_limits: SloLimits, base_rate: Scalar) -> Search:
+    excess = jnp.append(slo_limits.excess(result.summary), 0.0)
     is_first, holds = search.ceiling == math.inf, jnp.all(excess <= 0)
     ceiling = jnp.where(is_first, jnp.log(saturated_rate(result) / base_rate), search.ceiling)
     meets = jnp.where(~is_first & holds, search.trial, search.meets)
@@ -113,7 +113,7 @@ def _advanced(search: Search, result: Result, promises: Promises, base_rate: Sca
 @eqx.filter_custom_jvp
 def _traced_search(problem: Problem, *, log_rows: int | None) -> Search:
     def advance(search: Search) -> Search:
-        return _advanced(search, problem.run(search.trial), problem.promises, sent_rate(problem.workload))
+        return _advanced(search, problem.run(search.trial), problem.slo_limits, sent_rate(problem.workload))
 
     start = _filled(Search(), jax.eval_shape(problem.run, 0.0).summary)
     return lax.while_loop(lambda search: ~search.is_done, advance, start)
@@ -129,7 +129,7 @@ def _search_jvp(primals: tuple[Problem], tangents: tuple[Problem], *, log_rows: 
     def measure(problem: Problem, log_scale: Scalar) -> tuple[Scalar, Summary]:
         summary = problem.run(log_scale, log_rows).summary
         shortfall = jnp.log(ratio(sent_rate(problem.workload), summary["request_throughput"]) + 1e-300)
-        excess = jnp.append(problem.promises.excess(summary), shortfall)[found.binding]
+        excess = jnp.append(problem.slo_limits.excess(summary), shortfall)[found.binding]
         return excess, eqx.filter(summary, eqx.is_inexact_array)
 
     def changes(log_scale: Scalar) -> tuple[Scalar, Summary]:

@@ -12,18 +12,18 @@ from jaxtyping import Array
 
 from jaxsim.costs import Calibration
 from jaxsim.costs.calibration import REGIME_FIELDS
-from jaxsim.kernel import on_chosen_device
+from jaxsim.event_loop import on_chosen_device
 from jaxsim.programs import KeptJit
 from jaxsim.serving.buckets import bucket
 from jaxsim.serving.deployment import Deployment
 from jaxsim.serving.derivative import Outcome, log_rows_for, outcome
 from jaxsim.serving.disaggregation import Disaggregated
 from jaxsim.serving.experiment import Experiment
+from jaxsim.serving.operating_cost import OperatingCost, operating_cost_summary
 from jaxsim.serving.result import Result
 from jaxsim.serving.serve import experiment_of, result_of
 from jaxsim.serving.simulation import check_arguments, finished
 from jaxsim.serving.statistics import Slo, Summary
-from jaxsim.serving.upkeep import Upkeep, upkeep_summary
 from jaxsim.workload import Workload
 
 _Deployed = TypeVar("_Deployed", bound=Deployment | Disaggregated)
@@ -103,15 +103,15 @@ def _is_float(tree: Any) -> Any:
 
 
 def _outcome_and_slopes(
-    given: tuple[Experiment, Upkeep], changes: Any, log_rows: int
+    given: tuple[Experiment, OperatingCost], changes: Any, log_rows: int
 ) -> tuple[Outcome, Summary, Summary]:
     """With the statistics that are floats, and their slopes along each of the stacked `changes`."""
     floats, rest = eqx.partition(given, _is_float(given))
 
     def summary(floats: Any) -> tuple[Summary, Outcome]:
-        experiment, upkeep = eqx.combine(floats, rest)
+        experiment, operating_cost = eqx.combine(floats, rest)
         run = outcome(experiment, log_rows, may_overflow=False)
-        values = run.summary | upkeep_summary(upkeep, run.summary["output_throughput"])
+        values = run.summary | operating_cost_summary(operating_cost, run.summary["output_throughput"])
         return {name: value for name, value in values.items() if value.dtype == float}, run
 
     along = jax.vmap(lambda change: jax.jvp(summary, (floats,), (change,), has_aux=True), out_axes=(None, 0, None))

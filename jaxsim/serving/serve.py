@@ -11,7 +11,7 @@ from jax.core import Tracer
 from jaxtyping import Array
 
 from jaxsim.errors import InputError
-from jaxsim.kernel import on_chosen_device
+from jaxsim.event_loop import on_chosen_device
 from jaxsim.serving.buckets import padded_in_send_order, resized
 from jaxsim.serving.cluster import Cluster, KvTransfer, Pool
 from jaxsim.serving.derivative import Outcome, log_rows_for, outcome

@@ -33,10 +33,10 @@ NUMBERS: dict[str, Place] = {
     "nic_latency": ("fabric", "nic", "latency_s"),
     "oversubscription": ("fabric", "oversubscription"),
     "router_load_weight": ("router", "load_weight_tokens"),
-    "gpu_usd_per_hour": ("tariff", "gpu_usd_per_hour"),
-    "gpu_power_w": ("tariff", "gpu_power_w"),
-    "amortization_years": ("tariff", "amortization_years"),
-    **_fields_of(Prices, "tariff", "network"),
+    "gpu_usd_per_hour": ("prices", "gpu_usd_per_hour"),
+    "gpu_power_w": ("prices", "gpu_power_w"),
+    "amortization_years": ("prices", "amortization_years"),
+    **_fields_of(Prices, "prices", "network"),
 }
 OTHERS: dict[str, Place] = {
     **_fields_of(Scheduler, "scheduler"),
@@ -44,7 +44,7 @@ OTHERS: dict[str, Place] = {
     "calibration": ("calibration",),
     "fabric": ("fabric", "kind"),
     "router": ("router", "policy"),
-    "prices": ("tariff", "network"),
+    "prices": ("prices", "network"),
 }
 _CLASSES: dict[str, type] = {
     "kernels": KernelCosts,

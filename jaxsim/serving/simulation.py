@@ -10,13 +10,13 @@ from jaxsim.errors import InputError, check_types
 from jaxsim.serving.cluster import Cluster
 from jaxsim.serving.deployment import Deployment
 from jaxsim.serving.disaggregation import Disaggregated
+from jaxsim.serving.operating_cost import OperatingCost, operating_cost_summary
 from jaxsim.serving.result import Result
 from jaxsim.serving.serve import serve
 from jaxsim.serving.statistics import Slo
-from jaxsim.serving.upkeep import Upkeep, upkeep_summary
 from jaxsim.workload import Workload
 
-_last_tables: tuple[Deployment | Disaggregated, tuple[Cluster, Upkeep]] | None = None
+_last_tables: tuple[Deployment | Disaggregated, tuple[Cluster, OperatingCost]] | None = None
 
 
 def simulate(
@@ -28,11 +28,11 @@ def simulate(
     the default raises an error which says so.
     """
     check_arguments(deployment, workload, slo)
-    cluster, upkeep = tables_of(deployment)
-    return finished(serve(cluster, workload, slo, log_rows=log_rows), upkeep, workload)
+    cluster, operating_cost = tables_of(deployment)
+    return finished(serve(cluster, workload, slo, log_rows=log_rows), operating_cost, workload)
 
 
-def tables_of(deployment: Deployment | Disaggregated) -> tuple[Cluster, Upkeep]:
+def tables_of(deployment: Deployment | Disaggregated) -> tuple[Cluster, OperatingCost]:
     """The last deployment's are kept, since one often serves many loads and they take as long as 2,000 requests."""
     global _last_tables
     last = _last_tables
@@ -53,7 +53,7 @@ def check_arguments(deployment: Deployment | Disaggregated, workload: Workload, 
         )
 
 
-def finished(result: Result, upkeep: Upkeep, workload: Workload) -> Result:
+def finished(result: Result, operating_cost: OperatingCost, workload: Workload) -> Result:
     """With the GPUs, dollars and joules in its summary, and with its load."""
-    added = upkeep_summary(upkeep, result.summary["output_throughput"])
+    added = operating_cost_summary(operating_cost, result.summary["output_throughput"])
     return dataclasses.replace(result, summary=result.summary | added, workload=workload)

@@ -11,9 +11,9 @@ from jaxsim.errors import InputError
 from jaxsim.serving.capacity import capacity_of, checked_search
 from jaxsim.serving.cluster import MAX_RANKS
 from jaxsim.serving.deployment import Deployment
-from jaxsim.serving.promises import Promises, check_steady, promises_of
 from jaxsim.serving.rate_search import AT_ONCE, Problem, saturated_rate, sent_rate
 from jaxsim.serving.serve import serve
+from jaxsim.serving.slo_limits import SloLimits, check_steady, slo_limits_of
 from jaxsim.serving.statistics import Slo
 from jaxsim.workload import Workload
 
@@ -33,12 +33,12 @@ def fewest_gpus(
     given: list[Any] = list(deployments) if isinstance(deployments, Iterable) else [deployments]
     if not given or not all(isinstance(each, Deployment) for each in given):
         raise InputError('Give deployments of one pool. To size two pools, optimize a study with minimize = "gpus".')
-    promises, sized, broken = promises_of(slo, attainment, limits), [], set()
+    slo_limits, sized, broken = slo_limits_of(slo, attainment, limits), [], set()
     for deployment in given:
-        problem = Problem(_with_replicas(deployment, 1).cluster(), workload, promises)
+        problem = Problem(_with_replicas(deployment, 1).cluster(), workload, slo_limits)
         alone = capacity_of(problem, checked_search(problem))
         if alone.rate_scale > 0:
-            sized.append(_sized(deployment, workload, promises, math.ceil(1 / float(alone.rate_scale))))
+            sized.append(_sized(deployment, workload, slo_limits, math.ceil(1 / float(alone.rate_scale))))
         else:
             broken.add(alone.limited_by)
     if not sized:
@@ -55,15 +55,15 @@ def _usd_per_hour(deployment: Deployment) -> float:
     return math.inf if usd_per_hour is None else np.asarray(usd_per_hour).item()
 
 
-def _sized(deployment: Deployment, workload: Workload, promises: Promises, guess: int) -> Deployment:
+def _sized(deployment: Deployment, workload: Workload, slo_limits: SloLimits, guess: int) -> Deployment:
     """Steps that double lead away from the guess, and then a bisection. Each trial simulates the whole cluster."""
     rate, most = float(sent_rate(workload)), min(len(workload), MAX_RANKS // deployment.parallelism.data)
     too_few, enough, replicas, step = 0, most + 1, min(guess, most), 1
     while enough - too_few > 1:
         cluster = _with_replicas(deployment, replicas).cluster()
-        summary = serve(cluster, workload, promises.slo).summary
-        is_within = np.all(promises.excess(summary) <= 0)
-        if is_within and saturated_rate(serve(cluster, workload.at_rate(AT_ONCE), promises.slo)) >= rate:
+        summary = serve(cluster, workload, slo_limits.slo).summary
+        is_within = np.all(slo_limits.excess(summary) <= 0)
+        if is_within and saturated_rate(serve(cluster, workload.at_rate(AT_ONCE), slo_limits.slo)) >= rate:
             enough, latency_s = replicas, float(summary["mean_e2el_ms"]) / 1e3
         else:
             too_few = replicas

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jaxsim.kernel.xla_cpu import opaque
+from jaxsim.event_loop.xla_cpu import opaque
 from jaxsim.topology.link import as_float
 from jaxsim.training.flops import forward_flops
 from jaxsim.training.job import Job

@@ -39,8 +39,8 @@ class Proposer:
                 total += log_ndtr(-mean / deviation)
             return total
 
-        points, promises = self._candidates(promise, seen[scores.order])
-        return self._varied(points, promises, [target, *limits], count)
+        points, slo_limits = self._candidates(promise, seen[scores.order])
+        return self._varied(points, slo_limits, [target, *limits], count)
 
     def _fitted(self, goal: Goal, scores: Scores, seen: Points) -> tuple[Surrogate, list[Surrogate]]:
         """Models of the loss above the best's, and of each excess. Being invalid counts as one more excess."""
@@ -77,20 +77,20 @@ class Proposer:
             points = unseen(space.everything())
             return points, promise(points)
         points = unseen(np.vstack([space.spread(_RANDOM, rng), mutants(ranked)]))
-        promises = promise(points)
+        slo_limits = promise(points)
         for _ in range(_REFINEMENTS * bool(len(points))):
-            more = unseen(mutants(points[np.argsort(-promises)]))
-            points, promises = np.vstack([points, more]), np.append(promises, promise(more))
-        return points, promises
+            more = unseen(mutants(points[np.argsort(-slo_limits)]))
+            points, slo_limits = np.vstack([points, more]), np.append(slo_limits, promise(more))
+        return points, slo_limits
 
-    def _varied(self, points: Points, promises: Values, models: list[Surrogate], count: int) -> list[Point]:
+    def _varied(self, points: Points, slo_limits: Values, models: list[Surrogate], count: int) -> list[Point]:
         """Once a design is taken, those that every model finds alike promise less."""
         taken, x = [], self.space.features(points)
         for _ in range(min(count, len(points))):
-            best = int(np.argmax(promises))
+            best = int(np.argmax(slo_limits))
             taken.append(tuple(points[best].tolist()))
             alike = np.min([model.correlation(x, x[best : best + 1])[:, 0] for model in models], axis=0)
-            promises = promises + np.log(np.maximum(1 - alike, 1e-300)) / 2
+            slo_limits = slo_limits + np.log(np.maximum(1 - alike, 1e-300)) / 2
         return taken
 
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxsim.kernel import recur, tabulate
+from jaxsim.event_loop import recur, tabulate
 from jaxsim.serving.derivative.steps import batch_of, turns_of
 from jaxsim.serving.engine import Run
 from jaxsim.serving.engine.schedule_log import Event, ScheduleLog, Turn

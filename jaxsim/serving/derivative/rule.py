@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxsim.kernel import opaque
+from jaxsim.event_loop import opaque
 from jaxsim.programs import KeptJit, allow_as_outputs
 from jaxsim.serving.buckets import bucket
 from jaxsim.serving.derivative.probes import Probes

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxsim.kernel import Machine, Memory, Part, Register
+from jaxsim.event_loop import Machine, Memory, Part, Register
 from jaxsim.serving.engine.batch_rows import BATCH_COLUMNS, row_of
 from jaxsim.step import Batch
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxsim.kernel import Machine, Memory, Part, Register
+from jaxsim.event_loop import Machine, Memory, Part, Register
 from jaxsim.workload import Workload
 
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsim.kernel import Bank, Part, Register
+from jaxsim.event_loop import Bank, Part, Register
 from jaxsim.step import Batch, StepCost
 
 

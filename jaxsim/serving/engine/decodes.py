@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxsim.kernel import Bank, Memory, Part, Register, Tournament
+from jaxsim.event_loop import Bank, Memory, Part, Register, Tournament
 from jaxsim.serving.scheduler import Scheduler
 
 REQUEST_BITS = 26

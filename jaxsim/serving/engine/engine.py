@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxsim.kernel import Bank, Machine
+from jaxsim.event_loop import Bank, Machine
 from jaxsim.serving.cluster import Pool
 from jaxsim.serving.engine.clock import Clock, PipelineClock
 from jaxsim.serving.engine.decodes import NEVER
@@ -49,7 +49,7 @@ class Engine:
     """Written for one engine. Its state is banked, so it stands for whichever of the pool's is selected."""
 
     def __init__(self, machine: Machine, pool: Pool, workload: Workload, outside: Outside, log_rows: int | None):
-        self.machine, self.pool, self.outside, self.bank = machine, pool, outside, Bank(machine, pool.room.engines)
+        self.machine, self.pool, self.outside, self.bank = machine, pool, outside, Bank(machine, pool.padded.engines)
         is_async = pool.scheduler.async_scheduling
         if pool.stages > 1:
             self.clock: Clock = PipelineClock(self.bank, pool.cost, pool.stages, is_async)

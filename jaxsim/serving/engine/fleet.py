@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxsim.kernel import Machine, Mailbox, Memory, Part, Register, Tournament, precedes
+from jaxsim.event_loop import Machine, Mailbox, Memory, Part, Register, Tournament, precedes
 from jaxsim.serving.cluster import Pool
 from jaxsim.serving.engine.clients import Clients
 from jaxsim.serving.engine.engine import Engine, Outside
@@ -42,7 +42,7 @@ class Fleet(Part):
         tree, self.by_prefix = workload.prefixes if pool.scheduler.enable_prefix_caching else None, None
         if pool.router.policy == "prefix-aware" and isinstance(self.router, Loads) and tree is not None:
             self.by_prefix = PrefixRouter(machine, pool, self.router, tree)
-        if (size := pool.room.engines) > 1:
+        if (size := pool.padded.engines) > 1:
             self.agenda = Tournament(Memory(machine, jnp.full((2 * size, 2), jnp.inf)), size, pool.engines, _earlier)
         outside = Outside(answer, self._report, is_watched | isinstance(self.router, Loads), holds_kv, pull)
         self.engine = Engine(machine, pool, workload, outside, log_rows)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsim.kernel import Bank, Part, Register
+from jaxsim.event_loop import Bank, Part, Register
 from jaxsim.serving.engine.free_queue import FreeQueue
 from jaxsim.serving.engine.shared_prefixes import Hit, SharedPrefixes
 from jaxsim.serving.scheduler import Scheduler

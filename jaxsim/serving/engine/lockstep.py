@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsim.kernel import Bank, Memory, Part, Register
+from jaxsim.event_loop import Bank, Memory, Part, Register
 from jaxsim.serving.cluster import Pool
 from jaxsim.serving.engine.batch_rows import BATCH_COLUMNS, batch_of, row_of
 from jaxsim.serving.engine.clock import after_steps
@@ -25,7 +25,7 @@ class Lockstep(Part):
     def __init__(self, bank: Bank, pool: Pool) -> None:
         super().__init__(bank.machine)
         self.pool = pool
-        self.batches = Memory(self.machine, jnp.zeros((pool.room.ranks, BATCH_COLUMNS)))
+        self.batches = Memory(self.machine, jnp.zeros((pool.padded.ranks, BATCH_COLUMNS)))
 
     @property
     def may_sleep(self) -> Array:

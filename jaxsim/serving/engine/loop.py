@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxsim.kernel import Machine
+from jaxsim.event_loop import Machine
 from jaxsim.serving.cluster import Cluster
 from jaxsim.serving.engine.census import Steps
 from jaxsim.serving.engine.clients import Clients

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsim.kernel import Part, Register
+from jaxsim.event_loop import Part, Register
 from jaxsim.serving.engine.clock import Clock
 from jaxsim.serving.engine.records import Records
 from jaxsim.serving.engine.replica import FINISHING, RELEASED, Replica

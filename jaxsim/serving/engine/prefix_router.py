@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsim.kernel import Machine, Memory, precedes
+from jaxsim.event_loop import Machine, Memory, precedes
 from jaxsim.serving.cluster import MAX_RANKS, Pool
 from jaxsim.serving.engine.router import Loads
 from jaxsim.workload import PrefixTree

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsim.kernel import Bank, Part, Register
+from jaxsim.event_loop import Bank, Part, Register
 from jaxsim.serving.cluster import Pool
 from jaxsim.serving.engine.batch_rows import BATCH_COLUMNS, batch_of, row_of
 from jaxsim.serving.engine.census import Census

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsim.kernel import Bank, Envelopes, Machine, Mailbox, Memory, Part, Register
+from jaxsim.event_loop import Bank, Envelopes, Machine, Mailbox, Memory, Part, Register
 from jaxsim.serving.cluster import Pool
 from jaxsim.serving.engine.decodes import Decodes
 from jaxsim.serving.engine.kv_cache import KvCache
@@ -32,7 +32,7 @@ class Replica(Part):
         self.scheduler, self.workload, capacity = pool.scheduler, workload, len(workload)
         self.lanes = 1 if pool.scheduler.async_scheduling else pool.stages
         self.bank, self.lane_bank = Bank(machine, pool.most_ranks), Bank(machine, pool.most_ranks * self.lanes)
-        slots = min(1 << (capacity - 1).bit_length(), pool.room.sequences)
+        slots = min(1 << (capacity - 1).bit_length(), pool.padded.sequences)
         self.requests = RequestList(self.bank, capacity)
         self.decodes = Decodes(self.lane_bank, pool.scheduler, capacity, slots)
         self.kv = KvCache(self.bank, pool.scheduler, capacity, workload.prefixes)

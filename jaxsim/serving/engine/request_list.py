@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsim.kernel import Bank, Links, Part, Register
+from jaxsim.event_loop import Bank, Links, Part, Register
 
 
 class RequestList(Part):

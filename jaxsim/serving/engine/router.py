@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsim.kernel import Machine, Memory, Part, Register, Tournament
+from jaxsim.event_loop import Machine, Memory, Part, Register, Tournament
 from jaxsim.serving.cluster import MAX_RANKS, Pool
 
 WAITING_WEIGHT = 4  # vLLM's score counts a waiting request as four running ones.

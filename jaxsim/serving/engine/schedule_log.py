@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxsim.kernel import Machine, Memory, Part, Register
+from jaxsim.event_loop import Machine, Memory, Part, Register
 from jaxsim.step import Batch
 
 

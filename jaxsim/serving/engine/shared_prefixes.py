@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxsim.kernel import Bank, Memory
+from jaxsim.event_loop import Bank, Memory
 from jaxsim.serving.engine.free_queue import FreeQueue
 from jaxsim.serving.scheduler import Scheduler
 from jaxsim.workload import PrefixTree

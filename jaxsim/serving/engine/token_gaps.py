@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxsim.kernel import Machine, Memory, Part, Register
+from jaxsim.event_loop import Machine, Memory, Part, Register
 
 # Bins are the leading bits of a float: 512 to each doubling, from 4 microseconds to 4.5 hours.
 _DROPPED_BITS = 52 - 9

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxsim.kernel import Machine, Memory
+from jaxsim.event_loop import Machine, Memory
 from jaxsim.serving.cluster import KvTransfer
 
 

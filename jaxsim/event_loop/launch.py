@@ -9,7 +9,7 @@ import jax
 from jax import lax
 
 from jaxsim.errors import InputError
-from jaxsim.kernel.machine import Machine
+from jaxsim.event_loop.machine import Machine
 
 Output = TypeVar("Output")
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Shaped
 
-from jaxsim.kernel.machine import Machine, Memory, Part
+from jaxsim.event_loop.machine import Machine, Memory, Part
 
 
 class Bank:

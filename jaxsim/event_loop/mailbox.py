@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsim.kernel.machine import Machine, Memory, Part, Register
+from jaxsim.event_loop.machine import Machine, Memory, Part, Register
 
 
 class Envelopes:

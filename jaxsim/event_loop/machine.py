@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Shaped
 
-from jaxsim.kernel.xla_cpu import as_one_function, in_order
+from jaxsim.event_loop.xla_cpu import as_one_function, in_order
 
 Carry = TypeVar("Carry")
 

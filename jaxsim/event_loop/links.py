@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsim.kernel.bank import Bank
-from jaxsim.kernel.machine import Memory
+from jaxsim.event_loop.bank import Bank
+from jaxsim.event_loop.machine import Memory
 
 
 class Links:

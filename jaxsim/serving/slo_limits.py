@@ -20,7 +20,7 @@ LATENCIES = tuple(
 STEADY_LIVES = 4
 
 
-class Promises(Module):
+class SloLimits(Module):
     """Limits on statistics, and the share of requests that must meet an SLO."""
 
     limits_ms: dict[str, Float[ArrayLike, ""]]
@@ -39,7 +39,7 @@ class Promises(Module):
         return jnp.log(jnp.maximum(jnp.array(ratios, float), 1e-300))
 
 
-def promises_of(slo: Slo | None, attainment: Any, limits_ms: dict[str, Any]) -> Promises:
+def slo_limits_of(slo: Slo | None, attainment: Any, limits_ms: dict[str, Any]) -> SloLimits:
     for name, limit_ms in limits_ms.items():
         if name not in LATENCIES:
             raise InputError(f"{name!r} is not a statistic of latency. {suggest(name, LATENCIES)}")
@@ -47,7 +47,7 @@ def promises_of(slo: Slo | None, attainment: Any, limits_ms: dict[str, Any]) -> 
             raise InputError(f"The limit on {name} is {limit_ms}; give a positive, finite number of milliseconds.")
     if not isinstance(attainment, Tracer) and not 0 < attainment <= 1:
         raise InputError(f"The attainment is {attainment}; give a share of the requests above 0, up to 1.")
-    return Promises({name: 1.0 * limit_ms for name, limit_ms in limits_ms.items()}, slo, 1.0 * attainment)
+    return SloLimits({name: 1.0 * limit_ms for name, limit_ms in limits_ms.items()}, slo, 1.0 * attainment)
 
 
 def limits_of(texts: Sequence[str]) -> dict[str, float]:

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxsim.kernel.launch import launch
-from jaxsim.kernel.linear import linear
-from jaxsim.kernel.machine import Machine, Memory
+from jaxsim.event_loop.launch import launch
+from jaxsim.event_loop.linear import linear
+from jaxsim.event_loop.machine import Machine, Memory
 
 # (coefficients, state, the owner's note, inputs) -> (state, the owner's note, outputs), linear in all but the first.
 Update = Callable[[Array, Any, Array, Array], tuple[Any, Array, Array]]

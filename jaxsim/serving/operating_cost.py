@@ -20,7 +20,7 @@ ASSUMED_USD_PER_HOUR = {
 _HOURS_A_YEAR = 8766
 
 
-class Tariff(Module):
+class DeploymentPrices(Module):
     """The network is bought, at `network`'s prices, and written off evenly over `amortization_years`."""
 
     gpu_usd_per_hour: Float[Array, ""] | None  # None if it is not known. There are then no dollars,
@@ -34,7 +34,7 @@ def assumed_usd_per_hour(gpu: Gpu) -> float | None:
     return ASSUMED_USD_PER_HOUR.get(gpu.name)
 
 
-class Upkeep(NamedTuple):
+class OperatingCost(NamedTuple):
     """The totals include the network's part. Nothing is static, so all deployments share a compilation."""
 
     gpus: ArrayLike
@@ -43,42 +43,44 @@ class Upkeep(NamedTuple):
     network_usd_per_hour: ArrayLike
     network_power_w: ArrayLike
 
-    def plus(self, other: "Upkeep") -> "Upkeep":
+    def plus(self, other: "OperatingCost") -> "OperatingCost":
         pairs: Any = zip(self, other, strict=True)
         sums: list[Any] = [None if ours is None or theirs is None else ours + theirs for ours, theirs in pairs]
-        return Upkeep(*sums)
+        return OperatingCost(*sums)
 
 
-allow_as_outputs(Upkeep)
+allow_as_outputs(OperatingCost)
 
 
 @KeptJit
-def upkeep_of(gpus: ArrayLike, tariff: Tariff, fabric: Fabric) -> Upkeep:
+def operating_cost_of(gpus: ArrayLike, prices: DeploymentPrices, fabric: Fabric) -> OperatingCost:
     """Each GPU bears an equal part of the whole fabric's bill, and draws its rated power throughout."""
-    bill, share = bill_of_materials(fabric, tariff.network), gpus / fabric.gpus
-    usd_per_hour = share * bill.total_cost_usd / (tariff.amortization_years * _HOURS_A_YEAR)
+    bill, share = bill_of_materials(fabric, prices.network), gpus / fabric.gpus
+    usd_per_hour = share * bill.total_cost_usd / (prices.amortization_years * _HOURS_A_YEAR)
     power_w = share * bill.total_power_w
-    total_usd_per_hour = None if tariff.gpu_usd_per_hour is None else gpus * tariff.gpu_usd_per_hour + usd_per_hour
-    total_power_w = None if tariff.gpu_power_w is None else gpus * tariff.gpu_power_w + power_w
-    return Upkeep(gpus, total_usd_per_hour, total_power_w, usd_per_hour, power_w)
+    total_usd_per_hour = None if prices.gpu_usd_per_hour is None else gpus * prices.gpu_usd_per_hour + usd_per_hour
+    total_power_w = None if prices.gpu_power_w is None else gpus * prices.gpu_power_w + power_w
+    return OperatingCost(gpus, total_usd_per_hour, total_power_w, usd_per_hour, power_w)
 
 
 @jax.jit
-def upkeep_summary(upkeep: Upkeep, output_throughput: Float[Array, ""]) -> dict[str, Array]:
+def operating_cost_summary(operating_cost: OperatingCost, output_throughput: Float[Array, ""]) -> dict[str, Array]:
     """Tokens are output tokens. Without any, the cost of one is infinite."""
     has_output = output_throughput > 0
     million_s = 1e6 / jnp.where(has_output, output_throughput, 1)
-    summary = {name: value for name, value in upkeep._asdict().items() if value is not None}
-    summary["output_throughput_per_gpu"] = output_throughput / upkeep.gpus
-    if upkeep.usd_per_hour is not None:
-        summary["usd_per_million_tokens"] = jnp.where(has_output, upkeep.usd_per_hour / 3600 * million_s, jnp.inf)
-    if upkeep.power_w is not None:
-        summary["joules_per_million_tokens"] = jnp.where(has_output, upkeep.power_w * million_s, jnp.inf)
+    summary = {name: value for name, value in operating_cost._asdict().items() if value is not None}
+    summary["output_throughput_per_gpu"] = output_throughput / operating_cost.gpus
+    if operating_cost.usd_per_hour is not None:
+        summary["usd_per_million_tokens"] = jnp.where(
+            has_output, operating_cost.usd_per_hour / 3600 * million_s, jnp.inf
+        )
+    if operating_cost.power_w is not None:
+        summary["joules_per_million_tokens"] = jnp.where(has_output, operating_cost.power_w * million_s, jnp.inf)
     return summary
 
 
-def per_resource(name: str, request_rate: Array, upkeep: Upkeep) -> dict[str, Array]:
+def per_resource(name: str, request_rate: Array, operating_cost: OperatingCost) -> dict[str, Array]:
     """`name` per GPU and per watt, in requests a second, and per dollar, in requests; of those that are known."""
-    usd_per_s = None if upkeep.usd_per_hour is None else upkeep.usd_per_hour / 3600
-    spent = {"gpu": upkeep.gpus, "usd": usd_per_s, "watt": upkeep.power_w}
+    usd_per_s = None if operating_cost.usd_per_hour is None else operating_cost.usd_per_hour / 3600
+    spent = {"gpu": operating_cost.gpus, "usd": usd_per_s, "watt": operating_cost.power_w}
     return {f"{name}_per_{unit}": ratio(request_rate, each) for unit, each in spent.items() if each is not None}

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from jaxsim.kernel.machine import Memory
+from jaxsim.event_loop.machine import Memory
 
 
 class Tournament:

@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxsim.kernel.launch import launch
-from jaxsim.kernel.machine import Machine, Memory
+from jaxsim.event_loop.launch import launch
+from jaxsim.event_loop.machine import Machine, Memory
 
 
 def tabulate(
