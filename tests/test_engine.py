@@ -15,6 +15,7 @@ from jaxsim.serving import Scheduler, serve
 from jaxsim.step import Batch
 
 MICROSECOND = 1e-6
+SHARED_SETTINGS = [field.name for field in dataclasses.fields(Scheduler) if field.name != "policy"]
 
 
 def workload_of(requests, settings):
@@ -23,7 +24,7 @@ def workload_of(requests, settings):
 
 
 def scheduler_of(settings):
-    values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Scheduler)}
+    values = {name: getattr(settings, name) for name in SHARED_SETTINGS}
     return Scheduler(**values | {"long_prefill_token_threshold": settings.long_prefill_token_threshold or None})
 
 
@@ -138,7 +139,7 @@ def plain_step_of(deployment):
 
 
 def settings_of(deployment, **others):
-    values = {field.name: getattr(deployment.scheduler, field.name) for field in dataclasses.fields(Scheduler)}
+    values = {name: getattr(deployment.scheduler, name) for name in SHARED_SETTINGS}
     return Settings(**values | {"long_prefill_token_threshold": 0}, **others)
 
 

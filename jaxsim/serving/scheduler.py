@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxsim.costs.numbers import library
 from jaxsim.errors import InputError
 from jaxsim.module import Module
+from jaxsim.serving.schedulers import Fcfs, SchedulingPolicy
 from jaxsim.step.cost import LARGEST_GRAPH_TOKENS
 from jaxsim.workload import Column
 
@@ -49,6 +50,7 @@ class Scheduler(Module):
     block_size: int = eqx.field(static=True, default=16)
     enable_prefix_caching: bool = eqx.field(static=True, default=True)
     async_scheduling: bool = eqx.field(static=True, default=True)
+    policy: SchedulingPolicy = eqx.field(static=True, default=Fcfs())
 
     def check(self) -> None:
         """Refuse settings that vLLM would not start with, as far as their values are known."""
