@@ -1,0 +1,313 @@
+"""The settings of a deployment. The first four configs, and the flags in them, are named as in vLLM.
+
+Bounds are those of a setting by itself. What depends on the model, the GPU or another setting is checked where it is
+used.
+"""
+
+# ruff: noqa: RUF009
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, fields
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import jaxsim
+from jaxsim.settings.base import setting, settings_of
+
+POOL_PREFIXES = "prefill_", "decode_"  # Before a setting's name, each makes it that pool's alone.
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The model, and how it is loaded."""
+
+    model: str | Path | jaxsim.specs.ModelShape = setting(
+        MISSING, "A built-in name, a Hugging Face id, or a config.json or its folder.", scope="cluster"
+    )
+    quantization: str | None = setting(
+        None,
+        "The weights' format: bf16, fp8, fp8_block, fp8_w8a16, nvfp4, nvfp4_w4a16, mxfp4 or int4. By default, the "
+        "config's.",
+        aliases=("-q",),
+        launch=True,
+    )
+    max_model_len: int | None = setting(
+        None,
+        "The most prompt and output tokens of a request. By default, the model's, or the longest that fits.",
+        unit="tokens",
+        min=2,
+        launch=True,
+        stored_at="scheduler.max_model_len",
+    )
+    enforce_eager: bool = setting(
+        False, "Run without CUDA graphs, so that no step is padded.", launch=True, stored_at="scheduler.enforce_eager"
+    )
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    """How one replica is spread over GPUs."""
+
+    tensor_parallel_size: int = setting(
+        1, "GPUs that share each layer.", unit="GPUs", min=1, aliases=("-tp",), launch=True
+    )
+    pipeline_parallel_size: int = setting(
+        1, "Stages, each with a part of the layers.", unit="stages", min=1, aliases=("-pp",), launch=True
+    )
+    data_parallel_size: int = setting(
+        1, "Ranks, each with its own requests.", unit="ranks", min=1, aliases=("-dp",), launch=True
+    )
+    enable_expert_parallel: bool = setting(
+        False, "Spread whole experts over the GPUs, not slices of each.", aliases=("-ep",), launch=True
+    )
+    all2all_backend: str = setting(
+        "allgather_reducescatter",
+        "How tokens reach their experts: allgather_reducescatter, deepep_low_latency or deepep_high_throughput.",
+        launch=True,
+    )
+    expert_skew: float | None = setting(
+        None,
+        "The standard deviation of the experts' popularity, over its mean; 0 is even. By default, as the costs were "
+        "measured, or else 1. Not a flag of vLLM's.",
+        min=0,
+    )
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    """What goes into each step."""
+
+    max_num_seqs: int | None = setting(
+        None,
+        "The most requests that run at once. By default, the engine's for the GPU.",
+        unit="requests",
+        min=1,
+        launch=True,
+        stored_at="scheduler.max_num_seqs",
+    )
+    max_num_batched_tokens: int | None = setting(
+        None,
+        "The most tokens in a step. By default, the engine's for the GPU.",
+        unit="tokens",
+        min=1,
+        launch=True,
+        stored_at="scheduler.max_num_batched_tokens",
+    )
+    long_prefill_token_threshold: int | None = setting(
+        0,
+        "The most tokens of one prompt in a step; 0 is no limit.",
+        unit="tokens",
+        min=0,
+        launch=True,
+        stored_at="scheduler.long_prefill_token_threshold",
+    )
+    enable_chunked_prefill: bool = setting(
+        True, "Split prompts across steps.", launch=True, stored_at="scheduler.enable_chunked_prefill"
+    )
+    async_scheduling: bool = setting(
+        True, "Plan each step while the one before runs.", launch=True, stored_at="scheduler.async_scheduling"
+    )
+
+
+@dataclass(frozen=True)
+class CacheConfig:
+    """The KV cache."""
+
+    kv_cache_dtype: str = setting("auto", "The KV cache's format: auto, bfloat16 or fp8.", launch=True)
+    gpu_memory_utilization: float = setting(
+        0.9, "The fraction of a GPU's memory that the engine may use.", above=0, max=1, launch=True
+    )
+    block_size: int = setting(
+        16, "Tokens in a KV block.", unit="tokens", min=1, launch=True, stored_at="scheduler.block_size"
+    )
+    num_gpu_blocks_override: int | None = setting(
+        None,
+        "KV blocks of a rank, of which one is a placeholder. By default, what memory holds.",
+        unit="blocks",
+        min=2,
+        launch=True,
+    )
+    enable_prefix_caching: bool = setting(
+        True, "Reuse the KV of equal prefixes.", launch=True, stored_at="scheduler.enable_prefix_caching"
+    )
+
+
+@dataclass(frozen=True)
+class GpuConfig:
+    """The GPU, and where its kernels' times come from."""
+
+    gpu: str | Path | jaxsim.specs.Gpu | None = setting(
+        None, "A built-in name such as h200, or a .toml spec sheet.", scope="gpu"
+    )
+    costs: Path | str | jaxsim.costs.Costs | None = setting(
+        None, "A cost file from `jaxsim fit` or `jaxsim calibrate`, in place of a GPU.", scope="gpu"
+    )
+    use_profile: bool = setting(
+        True, "Prefer a profile of this very model to the GPU's pack of kernel times.", aliases=("--profile",)
+    )
+    derived_terms: jaxsim.costs.DerivedTerms | None = setting(
+        None, "What scales a pack to a GPU that has none of its own. By default, the shipped terms."
+    )
+
+
+@dataclass(frozen=True)
+class RouterConfig:
+    """The replicas, and the router in front of them."""
+
+    replicas: int = setting(1, "Copies of the whole server, behind one router.", unit="replicas", min=1)
+    router: str = setting(
+        "load", "How a rank is chosen: load (vLLM's score), round-robin or prefix-aware.", stored_at="router.policy"
+    )
+    router_load_weight: float | None = setting(
+        256.0,
+        "For prefix-aware routing, the uncached tokens that one point of load is worth.",
+        unit="tokens",
+        min=0,
+        stored_at="router.load_weight_tokens",
+    )
+
+
+@dataclass(frozen=True)
+class NetworkConfig:
+    """The high-bandwidth (HB) domains, such as NVLink's, and the network of NICs and switches between them."""
+
+    hb_domain_size: int | None = setting(
+        None,
+        "GPUs in an HB domain. By default, the GPU's.",
+        unit="GPUs",
+        min=1,
+        stored_at="fabric.hb_domain_size",
+        relaxed=True,
+    )
+    hb_bandwidth: str | float | None = setting(
+        None,
+        "Bandwidth inside a domain, per GPU and one way, such as 450GB/s. By default, the GPU's.",
+        unit="bytes/s",
+        above=0,
+        stored_at="fabric.hb.bandwidth_bytes_per_s",
+    )
+    hb_latency: str | float | None = setting(
+        None,
+        "Latency of a hop inside a domain, such as 2us. By default, the GPU's.",
+        unit="s",
+        min=0,
+        stored_at="fabric.hb.latency_s",
+    )
+    nic_bandwidth: str | float | None = setting(
+        None,
+        "Bandwidth between domains, per GPU and one way, such as 400Gb/s. By default, the GPU's.",
+        unit="bytes/s",
+        above=0,
+        stored_at="fabric.nic.bandwidth_bytes_per_s",
+    )
+    nic_latency: str | float | None = setting(
+        None,
+        "Latency of a hop between domains, such as 10us. By default 10.7us.",
+        unit="s",
+        min=0,
+        stored_at="fabric.nic.latency_s",
+    )
+    fabric: str = setting(
+        "rail-optimized", "The topology: rail-only, rail-optimized or clos.", scope="cluster", stored_at="fabric.kind"
+    )
+    radix: int = setting(64, "Ports of a switch.", unit="ports", min=4, scope="cluster")
+    oversubscription: float = setting(
+        1.0,
+        "A leaf switch's ports down, for each port up.",
+        min=1,
+        scope="cluster",
+        stored_at="fabric.oversubscription",
+    )
+    cluster_gpus: int | None = setting(
+        None,
+        "GPUs in the whole cluster, of whose network the deployment pays its share. By default, and at least, its own "
+        "GPUs or one switch's ports, whichever are more.",
+        unit="GPUs",
+        min=1,
+        scope="cluster",
+    )
+
+
+def _network_price(name: str, default: float, help: str, unit: str) -> Any:
+    return setting(default, help, unit=unit, min=0, scope="cluster", stored_at=f"prices.network.{name}")
+
+
+@dataclass(frozen=True)
+class PriceConfig:
+    """Dollars and watts. The network's are for 400 Gb/s."""
+
+    gpu_usd_per_hour: float | None = setting(
+        None,
+        "Dollars an hour for a GPU with its host, without the network. By default, an assumption for a built-in GPU.",
+        unit="USD/h",
+        min=0,
+        scope="gpu",
+        stored_at="prices.gpu_usd_per_hour",
+    )
+    gpu_power_w: float | None = setting(
+        None,
+        "Watts that a GPU draws. By default, its rating.",
+        unit="W",
+        min=0,
+        scope="gpu",
+        stored_at="prices.gpu_power_w",
+    )
+    amortization_years: float = setting(
+        4.0,
+        "Years over which the network is written off, an assumption.",
+        unit="years",
+        above=0,
+        scope="cluster",
+        stored_at="prices.amortization_years",
+    )
+    prices: jaxsim.topology.Prices | None = setting(
+        None,
+        "All the network's prices at once. One that is also given by name overrides it.",
+        scope="cluster",
+        stored_at="prices.network",
+    )
+    switch_port_usd: float = _network_price("switch_port_usd", 694.0, "Dollars for a switch port.", "USD")
+    switch_port_w: float = _network_price("switch_port_w", 18.0, "Watts for a switch port.", "W")
+    transceiver_usd: float = _network_price("transceiver_usd", 199.0, "Dollars for a transceiver.", "USD")
+    transceiver_w: float = _network_price("transceiver_w", 9.0, "Watts for a transceiver.", "W")
+    hb_doubling_usd: float = _network_price(
+        "hb_doubling_usd", 100.0, "Dollars per GPU each time the HB domain doubles, an assumption.", "USD"
+    )
+    hb_doubling_w: float = _network_price(
+        "hb_doubling_w", 2.0, "Watts per GPU each time the HB domain doubles, an assumption.", "W"
+    )
+    bandwidth_exponent: float = _network_price(
+        "bandwidth_exponent", 1.0, "The network's prices grow as this power of bandwidth, an assumption.", ""
+    )
+
+
+@dataclass(frozen=True)
+class ServingConfig:
+    """All the settings of one pool, grouped as `VllmConfig` groups vLLM's."""
+
+    model: ModelConfig
+    gpu: GpuConfig
+    parallel: ParallelConfig
+    scheduler: SchedulerConfig
+    cache: CacheConfig
+    router: RouterConfig
+    network: NetworkConfig
+    price: PriceConfig
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> ServingConfig:
+        """Group checked values, by their settings' names. Those that are left out take their defaults."""
+        groups = {
+            group: config(**{each.name: values[each.name] for each in fields(config) if each.name in values})
+            for group, config in _CONFIGS.items()
+        }
+        return cls(**groups)
+
+    def values(self) -> dict[str, Any]:
+        """Every setting's value, by its name."""
+        return {name: value for config in vars(self).values() for name, value in vars(config).items()}
+
+
+_CONFIGS = get_type_hints(ServingConfig)
+SERVING_SETTINGS = settings_of(*_CONFIGS.values())
