@@ -4,8 +4,10 @@ import csv
 import gzip
 import io
 import json
+import os
 import subprocess
 import sys
+import threading
 import zipfile
 from contextlib import nullcontext
 from datetime import datetime, timedelta
@@ -49,8 +51,8 @@ styles = st.fixed_dictionaries(
         "spell": st.sampled_from([str, str.upper, lambda name: f" {name.replace('_', ' ').title()} "]),
         "gap": st.sampled_from([[], [[]], [["", "", "", ""]], [["  "]]]),
         "note": st.sampled_from(["", 'a "b", c', "two\nlines", "#1"]),
-        "bom": st.sampled_from(["", "\ufeff"]),
-        "run_bytes": st.sampled_from([200, 2**22]),
+        "encoding": st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]),
+        "block_bytes": st.sampled_from([200, 2**22]),
     }
 )
 
@@ -66,7 +68,7 @@ def saved(header, rows, style):
         table += [[style["note"], *map(spelled, row)], *style["gap"]]
     out = io.StringIO()
     csv.writer(out, delimiter=style["separator"], quoting=style["quoting"], lineterminator="\n").writerows(table)
-    return (style["bom"] + out.getvalue().replace("\n", style["line_end"])).encode()
+    return out.getvalue().replace("\n", style["line_end"]).encode(style["encoding"])
 
 
 def columns(workload):
@@ -76,7 +78,7 @@ def columns(workload):
 @SEEDED
 @given(requests, styles)
 def test_a_table_reads_as_it_was_written(tmp_path, monkeypatch, rows, style):
-    monkeypatch.setattr(text, "_RUN_BYTES", style["run_bytes"])
+    monkeypatch.setattr(text, "_BLOCK_BYTES", style["block_bytes"])
     rows = [(ticks / 10**4, prompt, output) for ticks, prompt, output in rows]
     header = ["arrived_at", "num_prefill_tokens", "num_decode_tokens"]
     (tmp_path / "table.csv").write_bytes(saved(header, rows, style))
@@ -123,7 +125,7 @@ def test_dates_give_the_true_gaps_or_are_called_ambiguous(tmp_path, offsets_us, 
     st.sampled_from(["\n", "\n\n", ",\n"]),
 )
 def test_json_lines_share_the_prefixes_of_their_ids(tmp_path, monkeypatch, lists, line_end):
-    monkeypatch.setattr(text, "_RUN_BYTES", 100)
+    monkeypatch.setattr(text, "_BLOCK_BYTES", 100)
     lengths = [16 * len(ids) or 5 for ids in lists]
     records = [
         {"timestamp": 0, "input_length": tokens, "output_length": 1} | ({"hash_ids": ids} if ids else {})
@@ -133,6 +135,14 @@ def test_json_lines_share_the_prefixes_of_their_ids(tmp_path, monkeypatch, lists
     trees = read_trace(tmp_path / "trace").prefixes, make_workload(lengths, lengths, lengths, lists, 16).prefixes
     found, expected = (tree and tree.end_tokens[tree.leaf].tolist() for tree in trees)
     assert found == expected
+
+
+@pytest.mark.parametrize("block_bytes", [1, 2**22])
+def test_the_point_of_a_json_number_is_decimal_whatever_text_stands_beside_it(tmp_path, monkeypatch, block_bytes):
+    monkeypatch.setattr(text, "_BLOCK_BYTES", block_bytes)
+    rows = [{"arrival_s": time_s, "isl": 1, "osl": 1} for time_s in (1.234, "1,5")]
+    (tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
+    assert read_trace(tmp_path / "trace").arrival_s.tolist() == [1.234, 1.5]
 
 
 CONFIG = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
@@ -174,6 +184,21 @@ def test_a_damaged_file_is_read_or_refused_in_one_line(tmp_path, sample, edits):
         assert edits and "\n" not in str(error)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(("name", "data", "reader"), SAMPLES, ids=[name for name, *_ in SAMPLES])
+def test_every_text_format_reads_the_same_as_windows_saves_it(tmp_path, name, data, reader, encoding):
+    (tmp_path / name).write_bytes(data)
+    expected = repr(reader(tmp_path / name))
+    (tmp_path / name).write_text(data.decode(), encoding, newline="\r\n")
+    assert repr(reader(tmp_path / name)) == expected
+
+
+def test_a_trace_can_come_through_a_pipe(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    threading.Thread(target=(tmp_path / "pipe").write_bytes, args=[VIDUR], daemon=True).start()
+    assert columns(read_trace(tmp_path / "pipe")) == [(0.5, 1200, 3), (2, 40, 5)]
+
+
 @SEEDED
 @given(st.integers(1, 10**4), st.sampled_from("kMGT"), st.sampled_from(["b/s", "bps", "bit/s"]))
 def test_bits_are_an_eighth_of_bytes(number, prefix, bits):
@@ -206,7 +231,7 @@ def test_a_compressed_file_reads_the_same_and_half_of_one_is_refused(tmp_path, s
     ("filling", "limit"), [(b"0,1,1\n", "50,000,000 rows"), (b"0", "256 MiB a line")], ids=["rows", "line"]
 )
 def test_a_small_file_that_unpacks_past_a_limit_is_refused_unread(tmp_path, monkeypatch, filling, limit):
-    monkeypatch.setattr(text.Lines, "of", None)
+    monkeypatch.setattr(text.TextBlock, "of", None)
     (tmp_path / "trace.gz").write_bytes(gzip.compress(VIDUR) + gzip.compress(filling * 10**6) * 5000)
     with pytest.raises(InputError, match=limit):
         read_trace(tmp_path / "trace.gz")

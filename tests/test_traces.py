@@ -1,5 +1,6 @@
 """Trace files give the clean file's requests however they were saved, or a message that names the cause."""
 
+import gzip
 import json
 
 import numpy as np
@@ -268,7 +269,7 @@ def test_an_unusable_file_is_refused_with_its_name_line_and_cause(read, text, me
 def test_a_file_that_is_missing_or_not_text_is_refused(tmp_path):
     with pytest.raises(InputError, match="Cannot read"):
         read_trace(tmp_path / "trace")
-    (tmp_path / "trace").write_text(AZURE, encoding="utf-16")
+    (tmp_path / "trace").write_bytes(gzip.compress(AZURE.encode()))
     with pytest.raises(InputError, match="Save it as UTF-8"):
         read_trace(tmp_path / "trace")
 

@@ -1,5 +1,6 @@
 """Workloads from arrays, and generated ones."""
 
+import inspect
 import math
 import subprocess
 import sys
@@ -128,5 +129,5 @@ def test_only_the_seed_changes_the_draws():
     ],
 )
 def test_a_bad_setting_is_refused_by_name(name, value):
-    with pytest.raises(InputError, match=f"{name} is"):
-        generate(**{"num_prompts": 4, "input_len": 8, "output_len": 8} | {name: value})
+    with pytest.raises(InputError, match=f"{name} is"):  # Unwrapped, or the suite's type checks would refuse first.
+        inspect.unwrap(generate)(**{"num_prompts": 4, "input_len": 8, "output_len": 8} | {name: value})

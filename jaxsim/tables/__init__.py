@@ -1,9 +1,12 @@
-"""The one reader of tables: CSV as people save it, JSON lines, Parquet and DataFrames."""
+"""Reading CSV, JSON, Parquet and DataFrames as one kind of table, and writing CSV.
+
+Arrow and the standard library do the parsing. This package adds what they lack: the line number of every row, a header
+under a title, and a refusal wherever a number or a date could be read in two ways.
+"""
 
 from jaxsim.tables.cells import Cells, plain_name
 from jaxsim.tables.dates import holds_dates, since_earliest_s
-from jaxsim.tables.id_lists import id_lists
-from jaxsim.tables.numbers import numbers
+from jaxsim.tables.numeric import id_lists, numbers
 from jaxsim.tables.read import read_table
 from jaxsim.tables.write import csv_lines, write_csv
 

@@ -1,13 +1,13 @@
-"""The results that `vllm bench serve --save-result` writes, and the requests that `--save-detailed` adds."""
+"""The requests in a result of `vllm bench serve --save-result --save-detailed`."""
 
 import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxsim.errors import InputError
-from jaxsim.files import read_json_objects
 from jaxsim.workload.limits import MAX_REQUESTS, checked_tokens, whole_number
 from jaxsim.workload.requests import Workload, make_workload
 from jaxsim.workload.synthetic import draw_arrivals_s
@@ -15,18 +15,16 @@ from jaxsim.workload.synthetic import draw_arrivals_s
 BenchResult = dict[str, Any]
 
 
-def read_bench(path: str | Path) -> list[BenchResult]:
-    """One result, or the several that `--append-result` leaves."""
-    return [result for _, result in read_json_objects(path, "a result of `vllm bench serve`")]
-
-
 def has_arrivals(result: BenchResult) -> bool:
-    """Under a limit on concurrency, start times are not the load but how the measured server answered it."""
+    """Whether a result's start times are its load.
+
+    Under a limit on concurrency they are not: they show how fast the measured server answered.
+    """
     return result.get("start_times") is not None and not result.get("max_concurrency")
 
 
 def bench_workload(result: BenchResult, source: str | Path) -> Workload:
-    """The requests in the order of the lists, the failed ones with no output. Errors name `source`.
+    """A result's requests in the order of its lists, the failed ones with no output. Errors name `source`.
 
     Unless the result `has_arrivals`, they are drawn at its `request_rate` and `burstiness`, as `generate` does.
     """
@@ -46,8 +44,10 @@ def bench_workload(result: BenchResult, source: str | Path) -> Workload:
         else:
             rate, burstiness = _number(result, "request_rate", None), _number(result, "burstiness", 1.0)
             arrival_s = draw_arrivals_s(len(prompts), rate, burstiness)
-        places = whole_number("max_concurrency", _number(result, "max_concurrency", 0), 0, MAX_REQUESTS)
-        return make_workload(arrival_s, prompts, outputs, max_concurrency=places or None, name_row="request {}".format)
+        concurrency = whole_number("max_concurrency", _number(result, "max_concurrency", 0), 0, MAX_REQUESTS)
+        return make_workload(
+            arrival_s, prompts, outputs, max_concurrency=concurrency or None, name_row="request {}".format
+        )
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
 
@@ -60,7 +60,7 @@ def _number(result: BenchResult, key: str, default: float | None) -> float:
         raise InputError(f"{key} is {'missing' if value is None else f'{value!r:.40}'}; give a number.") from None
 
 
-def _numbers(result: BenchResult, key: str) -> np.ndarray:
+def _numbers(result: BenchResult, key: str) -> Float[np.ndarray, " requests"]:
     try:
         numbers = np.array(result[key], dtype=float)
     except (TypeError, ValueError, OverflowError) as error:

@@ -18,8 +18,13 @@ class PrefixTree(Module):
     """The path-compressed tree of the prompt tokens that two or more requests share.
 
     Node 0 is the root and covers nothing. Node v covers tokens [end_tokens[parent[v]], end_tokens[v]), at least one,
-    and comes after its parent. A request shares all of every node from the root to its leaf, and nothing beyond.
-    When that is its whole prompt, its leaf covers just the last token, which an engine always recomputes.
+    and comes after its parent.
+
+    Attributes:
+        parent: Each node's parent.
+        end_tokens: The length of the prefix that ends with each node.
+        leaf: Each request's last shared node. It shares all of every node from the root to there, and nothing beyond.
+            When that is its whole prompt, its leaf covers just the last token, which an engine always recomputes.
     """
 
     parent: Int[Column, " nodes"]
@@ -27,7 +32,7 @@ class PrefixTree(Module):
     leaf: Int[Column, " requests"]
 
     def repeated(self, copies: int) -> "PrefixTree":
-        """For the same requests several times over, where no copy shares a token with another."""
+        """The tree of the same requests `copies` times over, where no copy shares a token with another."""
         parent, end_tokens, leaf = (np.asarray(column) for column in (self.parent, self.end_tokens, self.leaf))
         offsets = (len(parent) - 1) * np.arange(copies, dtype=parent.dtype)[:, None]
 
@@ -47,17 +52,25 @@ def tree_from_ids(
     tokens_per_id: int,
     prompt_tokens: Int[np.ndarray, " requests"],
 ) -> PrefixTree | None:
-    """Two prompts are equal as far as all their ids are, and no further than the shorter one."""
+    """Build the tree from block ids, or give None if nothing is shared.
+
+    `ids` holds every request's, end to end. Two prompts are equal as far as all their ids are, and no further than the
+    shorter one.
+    """
     counts = np.minimum(id_counts, -(-prompt_tokens // tokens_per_id)).astype(np.int64)
     if (counts < id_counts).any():
-        ids = ids[np.repeat(np.tile([True, False], len(counts)), np.stack([counts, id_counts - counts], 1).ravel())]
+        # Each request has a run of ids within its prompt, and then a run past its end.
+        run_lengths = np.stack([counts, id_counts - counts], axis=1).ravel()
+        ids = ids[np.repeat(np.tile([True, False], len(counts)), run_lengths)]
     starts = np.append(0, np.cumsum(counts))
     tokens = np.minimum(prompt_tokens, counts * tokens_per_id)
     # In sorted order a prompt shares most with a neighbour, and every node ends where two neighbours part.
     order = _sorted_order(ids, starts, tokens)
     shared = np.minimum(tokens[order[:-1]], tokens[order[1:]])
     shared = np.minimum(shared, _equal_ids(ids, starts[order], counts[order]) * tokens_per_id)
-    parent, end_tokens, forks, path = array("i", [0]), array("i", [0]), array("i", [0]), [0]
+    parent, end_tokens = array("i", [0]), array("i", [0])
+    forks = array("i", [0])  # The node at which each prompt parts from the one before.
+    path = [0]  # From the root to the latest fork.
     for shared_tokens in shared.data:
         below = 0
         while end_tokens[path[-1]] > shared_tokens:
@@ -77,9 +90,9 @@ def tree_from_ids(
 
 
 def _sorted_order(
-    ids: UInt[np.ndarray, " ids"], starts: Int[np.ndarray, " requests+1"], tokens: Int[np.ndarray, " requests"]
+    ids: UInt[np.ndarray, " ids"], starts: Int[np.ndarray, " bounds"], tokens: Int[np.ndarray, " requests"]
 ) -> UInt[np.ndarray, " requests"]:
-    """By the bytes of the ids, and then by length."""
+    """The order of the prompts by the bytes of their ids, and then by length. `starts` has one entry more, the end."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -113,7 +126,7 @@ def _equal_ids(
 def tree_from_groups(
     group: Int[np.ndarray, " requests"], prefix_tokens: int, prompt_tokens: Int[np.ndarray, " requests"]
 ) -> PrefixTree | None:
-    """The requests of one group share their first `prefix_tokens`."""
+    """Build the tree in which the requests of each `group` share their first `prefix_tokens`."""
     shared = (np.bincount(group) >= 2) & (prefix_tokens > 0)
     end_tokens = np.append(0, np.full(shared.sum(), prefix_tokens))
     leaf = np.where(shared, np.cumsum(shared), 0)[group]
@@ -123,7 +136,7 @@ def tree_from_groups(
 def tree_of_some(
     tree: PrefixTree, rows: Int[np.ndarray, " some"], prompt_tokens: Int[np.ndarray, " some"]
 ) -> PrefixTree | None:
-    """What these requests, whose prompt lengths are given, share among themselves."""
+    """The tree of what the requests in `rows`, whose prompt lengths are given, share among themselves."""
     parent, leaf = np.asarray(tree.parent), np.asarray(tree.leaf)[rows]
     sharers = np.bincount(leaf, minlength=len(parent))
     for node in range(len(parent) - 1, 0, -1):

@@ -1,4 +1,4 @@
-"""The requests of one simulation, as a pytree."""
+"""The requests of one simulation, as a pytree, and building them from arrays."""
 
 import math
 from array import array
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int, Real, UInt
 from numpy.typing import ArrayLike
 
 from jaxsim.errors import InputError
@@ -24,22 +24,41 @@ from jaxsim.workload.limits import (
 )
 from jaxsim.workload.prefix_tree import Column, PrefixTree, tree_from_ids, tree_of_some
 
+Integer = int | np.integer
+Scalar = float | Integer | Real[Column, ""]
+
 
 class Workload(Module):
-    """Requests in the user's order. Build one with `read_trace`, `generate` or `make_workload`."""
+    """The requests to simulate, as a pytree. Build one with `read_trace`, `generate` or `make_workload`.
+
+    Attributes:
+        arrival_s: Each request's arrival, in seconds from the start. Requests stay in the order that they were given.
+        prompt_tokens: The length of each prompt, with any shared prefix.
+        output_tokens: The length of each output.
+        send_order: The requests' indices in stable order of arrival, or None if they are in that order already.
+        prefixes: The tree of the tokens that prompts share, or None if no two share any.
+        max_concurrency: The most requests under way at once, or 0 for no limit.
+    """
 
     arrival_s: Float[Column, " requests"]
     prompt_tokens: Int[Column, " requests"]
     output_tokens: Int[Column, " requests"]
-    send_order: Int[Column, " requests"] | None  # Stable order of arrival; None if already in it.
-    prefixes: PrefixTree | None  # None if no two prompts share a token.
-    max_concurrency: Int[Column, ""]  # 0 is an open loop.
+    send_order: Int[Column, " requests"] | None
+    prefixes: PrefixTree | None
+    max_concurrency: Int[Column, ""]
 
     def __len__(self) -> int:
         return self.arrival_s.shape[-1]
 
-    def at_rate(self, scale: float | Float[Array, ""]) -> "Workload":
-        """The same requests arriving `scale` times as fast. Differentiable in `scale`."""
+    def at_rate(self, scale: Scalar) -> "Workload":
+        """Speed the arrivals up or slow them down.
+
+        Args:
+            scale: Every arrival time is divided by it. It may be traced, and the result is differentiable in it.
+
+        Returns:
+            The same requests, arriving `scale` times as fast.
+        """
         if not isinstance(scale, Tracer):
             scale = float(scale)
             if not 0 < scale < math.inf:
@@ -49,19 +68,40 @@ class Workload(Module):
             checked_arrivals_s(arrival_s, lambda row: f"Request {row} at a rate scale of {scale}")
         return replace(self, arrival_s=arrival_s)
 
-    def closed_loop(self, max_concurrency: int | Int[Array, ""]) -> "Workload":
-        """The same requests, each held back after its arrival until fewer than `max_concurrency` are under way."""
+    def closed_loop(self, max_concurrency: Scalar) -> "Workload":
+        """Limit the requests under way, as `vllm bench serve --max-concurrency` does.
+
+        Args:
+            max_concurrency: The most requests under way at once. It may be traced.
+
+        Returns:
+            The same requests, each held back after its arrival until fewer than that are under way.
+        """
         if isinstance(max_concurrency, Tracer):
             return replace(self, max_concurrency=max_concurrency.astype(np.int32))
-        places = whole_number("max_concurrency", np.asarray(max_concurrency).item(), 1, MAX_REQUESTS)
-        return replace(self, max_concurrency=np.array(places, np.int32))
+        limit = whole_number("max_concurrency", np.asarray(max_concurrency).item(), 1, MAX_REQUESTS)
+        return replace(self, max_concurrency=np.array(limit, np.int32))
 
-    def head(self, count: int) -> "Workload":
-        """The first `count` requests, or all if there are fewer. Call it outside `jit`."""
+    def head(self, count: Integer) -> "Workload":
+        """Keep the first requests. Call it outside `jit`.
+
+        Args:
+            count: How many to keep.
+
+        Returns:
+            The first `count` requests, or all if there are fewer.
+        """
         return self.select(np.arange(min(whole_number("The number of requests", count, 1, MAX_REQUESTS), len(self))))
 
     def select(self, rows: Int[np.ndarray, " chosen"]) -> "Workload":
-        """The requests with these indices. Call it outside `jit`."""
+        """Keep some of the requests. Call it outside `jit`.
+
+        Args:
+            rows: Their indices.
+
+        Returns:
+            Those requests in that order, with the prefixes that they share among themselves.
+        """
         chosen = make_workload(self.arrival_s[rows], self.prompt_tokens[rows], self.output_tokens[rows])
         prefixes = self.prefixes and tree_of_some(self.prefixes, rows, np.asarray(chosen.prompt_tokens))
         return replace(chosen, prefixes=prefixes, max_concurrency=self.max_concurrency)
@@ -71,16 +111,26 @@ def make_workload(
     arrival_s: ArrayLike,
     prompt_tokens: ArrayLike,
     output_tokens: ArrayLike,
-    prefix_ids: Sequence[Iterable[int]] | None = None,
-    tokens_per_id: int | None = None,
+    prefix_ids: Sequence[Iterable[Integer]] | None = None,
+    tokens_per_id: Integer | None = None,
     max_concurrency: int | None = None,
     *,
     name_row: NameRow = "Request {}".format,
 ) -> Workload:
-    """Check the requests and find their shared prefixes.
+    """Build a workload from arrays: check them, and find the prefixes that prompts share.
 
-    Each of a request's `prefix_ids` names the next `tokens_per_id` tokens of its prompt; tokens past its last id are
-    its own. A length of 0 is kept, and the request fails when simulated.
+    Args:
+        arrival_s: Each request's arrival, in seconds from the start, in any order.
+        prompt_tokens: The length of each prompt. A request with a length of 0 is kept, and fails when simulated.
+        output_tokens: The length of each output.
+        prefix_ids: For each request, an integer id for each block of its prompt. Two prompts share tokens as far as
+            all their ids agree, and tokens past a prompt's last id are its own. By default, nothing is shared.
+        tokens_per_id: The tokens in such a block. It is needed with `prefix_ids`.
+        max_concurrency: The most requests under way at once, as in `Workload.closed_loop`. By default, no limit.
+        name_row: A function that names the request with a given index in errors. The default gives "Request 7".
+
+    Returns:
+        The workload.
     """
     arrivals_s = checked_arrivals_s(arrival_s, name_row)
     prompts = checked_tokens("prompt length", prompt_tokens, name_row)
@@ -100,8 +150,10 @@ def make_workload(
     return workload if max_concurrency is None else workload.closed_loop(max_concurrency)
 
 
-def _end_to_end(prefix_ids: Sequence[Iterable[int]], name_row: NameRow) -> tuple[np.ndarray, np.ndarray]:
-    """All the ids, in eight bytes each, which holds signed and unsigned hashes alike; and each request's count."""
+def _end_to_end(
+    prefix_ids: Sequence[Iterable[Integer]], name_row: NameRow
+) -> tuple[UInt[np.ndarray, " ids"], Int[np.ndarray, " requests"]]:
+    """All the ids end to end, modulo 2**64 to hold signed and unsigned hashes alike, and each request's count."""
     packed, ends = array("Q"), [0]
     for row, ids in enumerate(prefix_ids):
         try:

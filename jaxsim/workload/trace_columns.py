@@ -1,4 +1,4 @@
-"""Which of a table's columns hold a trace, and in what unit its times are."""
+"""Finding a trace's columns by their names, and the unit of its times."""
 
 import difflib
 import re
@@ -22,7 +22,7 @@ _TIMES = (
     *("timestamp", "time", "ts", "datetime", "arrival", "arrival_time", "arrived_at"),
     *("start_time", "send_time", "created_at"),
 )
-_NAMES = {
+_NAMES = {  # The usual names of the column for each role.
     "time": (*_TIMES, *(f"{name}_{unit}" for name in _TIMES for unit in _UNIT_WORDS)),
     "input": (
         *("input_length", "input_len", "input_tokens", "input_toks", "prompt_tokens", "prompt_len", "prompt_length"),
@@ -35,22 +35,25 @@ _NAMES = {
     "ids": ("hash_ids", "block_hash_ids"),
 }
 _HOLDS = {"time": "arrival times", "input": "prompt lengths", "output": "output lengths", "ids": "block ids"}
+# The plain names by which a published format is known.
 _MOONCAKE = {"timestamp", "inputlength", "outputlength"}
 _BAILIAN = {"chatid", "parentchatid"}
+_BURSTGPT = {"timestamp", "requesttokens", "responsetokens"}
+
 _UNIX_TIMES_S = (1.5e9, 2.2e9)  # The years 2017 to 2039.
 _RARE_GAP_S = 10  # Nobody sizes a server for requests this far apart.
-_BURSTGPT = {"timestamp", "requesttokens", "responsetokens"}
 BLOCK_SIZE = "blocksize"  # Vidur's column.
 
 
 def wanted_columns(given: Mapping[str, str]) -> set[str]:
+    """The plain names of all the columns that a trace might use, with those that are `given` by role."""
     if unknown := [role for role in given if role not in _NAMES]:
         raise InputError(f"{unknown[0]!r} is not a column of a trace. Name the columns for {', '.join(_NAMES)}.")
     return {BLOCK_SIZE, *(plain_name(str(name)) for names in (*_NAMES.values(), given.values()) for name in names)}
 
 
 def choose_columns(cells: Cells, given: Mapping[str, str], needed: tuple[str, ...]) -> dict[str, str]:
-    """The plain name of the column for each role that has one."""
+    """The plain name of the column for each role that has one. A role that is `given` or `needed` must have one."""
     chosen = {}
     for role, usual in _NAMES.items():
         names = (str(given[role]),) if role in given else usual
@@ -63,20 +66,24 @@ def choose_columns(cells: Cells, given: Mapping[str, str], needed: tuple[str, ..
             chosen[role] = found[0]
         elif role in given or role in needed:
             missing = f"named {given[role]!r}" if role in given else f"of {_HOLDS[role]}, such as {usual[0]}"
-            rate = ", or draw them with --request-rate" if role == "time" and role not in given else ""
+            if role == "time" and role not in given:
+                remedy += ", or draw them with --request-rate"
             raise InputError(
-                f"{cells.source} has no column {missing}. {_nearest(cells, names)}"
-                f"It has {', '.join(cells.spelling.values()):.300}. Name the {_HOLDS[role]} with {remedy}{rate}."
+                f"{cells.source} has no column {missing}. {_did_you_mean(cells, names)}"
+                f"It has {', '.join(cells.spelling.values()):.300}. Name the {_HOLDS[role]} with {remedy}."
             )
     return chosen
 
 
-def _nearest(cells: Cells, names: tuple[str, ...]) -> str:
-    near = [each for name in names for each in difflib.get_close_matches(plain_name(name), cells.spelling, 1, 0.85)]
+def _did_you_mean(cells: Cells, names: tuple[str, ...]) -> str:
+    near = [
+        each for name in names for each in difflib.get_close_matches(plain_name(name), cells.spelling, n=1, cutoff=0.85)
+    ]
     return f"Did you mean {cells.spelling[near[0]]}? " if near else ""
 
 
 def is_burstgpt(cells: Cells) -> bool:
+    """Whether a table has the columns of the BurstGPT trace."""
     return cells.spelling.keys() >= _BURSTGPT
 
 
@@ -93,7 +100,7 @@ def known_time_unit(cells: Cells, name: str, times: Float[np.ndarray, " rows"]) 
 
 
 def _unit_under_mooncakes_names(cells: Cells, times: Float[np.ndarray, " rows"]) -> str | None:
-    """Mooncake counts milliseconds, but GuideLLM and Bailian count seconds under the same three names."""
+    """The unit of `timestamp`: milliseconds in Mooncake, but seconds in GuideLLM and Bailian, which share its names."""
     names = cells.spelling.keys()
     if names & _BAILIAN:
         return "s" if names >= _BAILIAN else None
@@ -108,6 +115,7 @@ def _unit_under_mooncakes_names(cells: Cells, times: Float[np.ndarray, " rows"])
 
 def unix_time_unit(time: float) -> str | None:
     """The unit in which `time` is a Unix time of these years, if there is one."""
-    return next(
-        (unit for unit, ticks in TICKS_PER_S.items() if _UNIX_TIMES_S[0] <= time / ticks < _UNIX_TIMES_S[1]), None
-    )
+    for unit, ticks_per_s in TICKS_PER_S.items():
+        if _UNIX_TIMES_S[0] <= time / ticks_per_s < _UNIX_TIMES_S[1]:
+            return unit
+    return None
