@@ -1,3 +1,5 @@
+"""The times of collectives, against flows routed link by link, the Rail-only paper and measurements."""
+
 import dataclasses
 import itertools
 

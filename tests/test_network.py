@@ -1,3 +1,5 @@
+"""The bill of materials, failures and `jaxsim network`, against counts made by hand."""
+
 import dataclasses
 import itertools
 import json

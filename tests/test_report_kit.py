@@ -1,3 +1,5 @@
+"""A report's text stays text, on the terminal and on a page of bounded size."""
+
 import re
 from html.parser import HTMLParser
 

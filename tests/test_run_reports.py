@@ -1,3 +1,5 @@
+"""The plots and the Perfetto trace of a run agree with its statistics."""
+
 import json
 from collections import defaultdict
 

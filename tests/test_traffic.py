@@ -1,3 +1,6 @@
+"""Traffic matrices, against what every pair of GPUs would count."""
+
+import inspect
 import itertools
 
 import numpy as np
@@ -86,7 +89,7 @@ def test_one_gpu_sends_nothing():
 def test_bad_traffic_is_refused():
     for call, words in [
         (lambda: traffic_matrix({"tp": (2**11, 2**11)}, []), "at most"),
-        (lambda: traffic_matrix({"tp": (1.5, 2)}, []), "whole"),
+        (lambda: inspect.unwrap(traffic_matrix)({"tp": (1.5, 2)}, []), "whole"),  # Past the suite's type checks.
         (lambda: traffic_matrix(SPLITS, [Exchange("tp", "broadcast", 1.0)]), "broadcast"),
         (lambda: traffic_matrix(SPLITS, [Exchange("tp", "all_reduce", np.nan)]), "finite"),
         (lambda: traffic_matrix(SPLITS, []).heat_map(10**6), "bins"),

@@ -1,9 +1,14 @@
-"""The shape of a folded Clos network whose leaf switches may be oversubscribed."""
+"""The tiers and ports of a folded Clos network, and rounding that keeps a derivative for such counts."""
+
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Bool, Float
 
-from jaxsim.topology.group import Values
+# Arrays that broadcast over designs. They are NumPy's on the host, and JAX's under a transformation.
+Values = Float[Any, "*#designs"]
+Flags = Bool[Any, "*#designs"]
 
 MAX_TIERS = 8
 _ROUNDING = 1e-9  # A network that is exactly full must not gain a tier or a switch from the last digit.
@@ -20,7 +25,10 @@ def capacity(tiers: int, radix: Values, oversubscription: Values) -> Values:
 
 
 def tiers(endpoints: Values, radix: Values, oversubscription: Values) -> Values:
-    """The fewest that join `endpoints`. The derivative is the slope from half as many endpoints to twice as many."""
+    """The fewest tiers of switches that join `endpoints`.
+
+    The derivative is the slope from half as many endpoints to twice as many.
+    """
     count = jnp.ones(())
     for fewer in range(1, MAX_TIERS):
         load = endpoints / capacity(fewer, radix, oversubscription)
@@ -29,19 +37,21 @@ def tiers(endpoints: Values, radix: Values, oversubscription: Values) -> Values:
     return count
 
 
-def exceeds(value: Values, limit: Values | float) -> Values:
+def exceeds(value: Values, limit: Values | float) -> Flags:
+    """Whether `value` is above `limit` by more than a rounding error."""
     return value > limit * (1 + _ROUNDING)
 
 
 def rounded_up(count: Values) -> Values:
-    """A whole number, with the derivative of `count`."""
+    """`count` rounded up to a whole number, with the derivative of `count`."""
     return with_slope_of(count, jnp.ceil(count * (1 - _ROUNDING)))
 
 
 def rounded_down(count: Values) -> Values:
+    """`count` rounded down to a whole number, unless it is a rounding error short of the next."""
     return jnp.floor(count * (1 + 2 * _ROUNDING))  # At least 1 wherever `exceeds` found room.
 
 
-def with_slope_of(trend: Values, exact: Values) -> Values:
+def with_slope_of(trend: Values, exact: Values | Flags) -> Values:
     """The value of `exact`, and the derivative of `trend`."""
     return lax.stop_gradient(exact) + (trend - lax.stop_gradient(trend))

@@ -6,12 +6,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import ArrayLike
 
+from jaxsim.costs.numbers import as_float
 from jaxsim.costs.pack.collective import COLLECTIVES, ring_share
 from jaxsim.errors import InputError
 from jaxsim.specs.names import suggest
+from jaxsim.topology.clos import Values
 from jaxsim.topology.fabric import Fabric
-from jaxsim.topology.group import Group, Values
-from jaxsim.topology.link import as_float
+from jaxsim.topology.group import Group
 
 # A time, given the shares of NIC bytes that are forwarded to another rail first, and that leave their leaf switch.
 _Routed = Callable[[Values, Values], Values]
@@ -21,9 +22,17 @@ _ONE_SIDED = "all_to_all"
 
 
 def collective_s(fabric: Fabric, kind: str, tensor_bytes: ArrayLike, group: Group) -> Values:
-    """One of `COLLECTIVE_KINDS`, or "graph_all_reduce", which is vLLM's own inside a domain; 0 on one GPU.
+    """Time a collective. Every number broadcasts, and may be traced.
 
-    Bytes are counted as nccl-tests does: the whole tensor, and for all-to-all one GPU's buffer with its own part.
+    Args:
+        fabric: The network.
+        kind: "all_reduce", "all_gather", "reduce_scatter" or "all_to_all", as NCCL does them; or "graph_all_reduce",
+            which is vLLM's own kernel inside a domain.
+        tensor_bytes: As nccl-tests counts them: the whole tensor, or for all-to-all one GPU's buffer with its own part.
+        group: Where the GPUs that take part sit.
+
+    Returns:
+        The time in seconds, which is 0 on one GPU.
     """
     if kind not in COLLECTIVES:
         raise InputError(f"Unknown collective {kind!r}. {suggest(kind, COLLECTIVES)}")
@@ -37,7 +46,7 @@ def collective_s(fabric: Fabric, kind: str, tensor_bytes: ArrayLike, group: Grou
         time_s = _ring_s(fabric, kind, tensor_bytes, group)
 
     def on_pcie_s() -> Values:
-        """The way to a NIC is the same link and the same bridges, so a group gains nothing by being spread."""
+        # The way to a NIC is the same link and the same bridges, so a group gains nothing by being spread.
         return jnp.maximum(time_s, fabric.is_on_pcie * _in_one_domain_s(fabric, kind, tensor_bytes, group.size))
 
     return lax.cond(jnp.any(fabric.is_on_pcie), on_pcie_s, lambda: time_s)
@@ -51,9 +60,17 @@ def send_s(
     *,
     one_sided: bool = False,
 ) -> Values:
-    """Point to point, while every GPU sends as far. `domains_apart` is 0 inside a domain; `cross_rail` is 0 or 1.
+    """Time a message between two GPUs, while every GPU sends as far. Every number broadcasts, and may be traced.
 
-    It is NCCL's send, or with `one_sided` an RDMA read or write.
+    Args:
+        fabric: The network.
+        message_bytes: The size of the message.
+        domains_apart: How many HB domains away the receiver is, or 0 for the sender's own.
+        cross_rail: 1 if the receiver is on another rail. The default is 0.
+        one_sided: Whether it is an RDMA read or write. By default it is NCCL's send, which is slower.
+
+    Returns:
+        The time in seconds.
     """
     message_bytes, domains_apart, pair = as_float(message_bytes), as_float(domains_apart), as_float(2)
     # Packs time no send, but NCCL's all-to-all of two GPUs is one each way.
@@ -73,11 +90,19 @@ def send_s(
 
 
 def dispatch_s(fabric: Fabric, token_bytes: ArrayLike, choices: ArrayLike, group: Group, *, merged: bool) -> Values:
-    """Each GPU writes each of its tokens to `choices` experts drawn evenly from the group, to all peers at once.
+    """Time DeepEP's dispatch or combine, in which each GPU writes its tokens to their experts, to all peers at once.
 
-    These are DeepEP's kernels. The low-latency ones send a copy for each expert, straight to its GPU. With `merged`,
-    the high-throughput ones first exchange counts, then send one copy along the rail to each domain that has a chosen
-    expert, and from there one to each such GPU.
+    Args:
+        fabric: The network.
+        token_bytes: The size of all of one GPU's tokens.
+        choices: The experts for each token, drawn evenly from the group.
+        group: Where the experts' GPUs sit.
+        merged: False for the low-latency kernels, which send a copy for each expert, straight to its GPU. True for the
+            high-throughput ones, which first exchange counts, then send one copy along the rail to each domain that has
+            a chosen expert, and from there one to each such GPU.
+
+    Returns:
+        The time in seconds.
     """
     kind, token_bytes, local, domains = "all_to_all", as_float(token_bytes), group.per_domain, group.domains
     if merged:
@@ -89,6 +114,7 @@ def dispatch_s(fabric: Fabric, token_bytes: ArrayLike, choices: ArrayLike, group
         nic_copies = copies * (1 - group.evenness / domains)
     copies_s, spans = _hb_tensor_s(fabric, kind, copies * token_bytes, local), _is_several(domains)
     hb_latency_s = _hb_latency_s(fabric, kind, jnp.minimum(group.size, 2))
+    exchanges = 2 if merged else 1  # Counts go before the tokens.
     # Between one domain and two it eases in, so that a relaxed group never gains by spilling onto idle NICs.
     overlap = fabric.pipelining * spans * (2 - spans)
 
@@ -96,7 +122,7 @@ def dispatch_s(fabric: Fabric, token_bytes: ArrayLike, choices: ArrayLike, group
         hb_s = (hb_share + forwarded * nic_copies / copies) * copies_s
         nic_s = _nic_s(fabric, _ONE_SIDED, nic_copies * token_bytes, leaving)
         latency_s = hb_latency_s + spans * (fabric.nic.latency_s + forwarded * fabric.hb.latency_s)
-        return (1 + merged) * latency_s + _blend(hb_s + nic_s, jnp.maximum(hb_s, nic_s), overlap)
+        return exchanges * latency_s + _blend(hb_s + nic_s, jnp.maximum(hb_s, nic_s), overlap)
 
     return _best_route_s(fabric, routed_s, cross_rail, _leaving_for_all(fabric, group))
 
@@ -106,7 +132,11 @@ def _in_one_domain_s(fabric: Fabric, kind: str, tensor_bytes: Values, gpus: Valu
 
 
 def _ring_s(fabric: Fabric, kind: str, tensor_bytes: Values, group: Group) -> Values:
-    """In turn, rings in the domains and rings along the rails. Pipelined, NCCL's rings through all the GPUs."""
+    """The time of a ring collective.
+
+    With phases in turn, there are rings in the domains and then along the rails. Pipelined, NCCL's rings pass through
+    all the GPUs.
+    """
     local, domains, size, passes = group.per_domain, group.domains, group.size, COLLECTIVES[kind]
     rail_bytes = tensor_bytes / (local * group.evenness)  # Each NIC of a domain takes its part of the tensor.
     local_share = (local - 1) / local
@@ -151,7 +181,10 @@ def _ring_s(fabric: Fabric, kind: str, tensor_bytes: Values, group: Group) -> Va
 
 
 def _all_to_all_s(fabric: Fabric, tensor_bytes: Values, group: Group) -> Values:
-    """A round for each domain. Forwarded, a round's data first crosses the HB domain to the rail that it is for."""
+    """The time of an all-to-all, which has a round for each domain.
+
+    If it is forwarded, a round's data first crosses the HB domain to the rail that it is for.
+    """
     kind, local, domains = "all_to_all", group.per_domain, group.domains
     spans = _is_several(domains)
     remote_bytes = tensor_bytes * (1 - group.evenness / domains)
@@ -173,7 +206,10 @@ def _all_to_all_s(fabric: Fabric, tensor_bytes: Values, group: Group) -> Values:
 
 
 def _crossing_rails(group: Group) -> Values:
-    """Even in a group that keeps to the same rails, only one of a domain's members is on the sender's."""
+    """The share of an all-to-all's NIC bytes that are for another rail.
+
+    Even in a group that keeps to the same rails, only one of a domain's members is on the sender's.
+    """
     return 1 - (1 - group.cross_rail) / group.per_domain
 
 
@@ -183,7 +219,10 @@ def _leaving_for_all(fabric: Fabric, group: Group) -> Values:
 
 
 def _best_route_s(fabric: Fabric, routed_s: _Routed, cross_rail: Values, leaving: Values) -> Values:
-    """Rail-only must forward what crosses rails. The others have a spine, and forward only if that is faster."""
+    """The time by the best route that the fabric has.
+
+    Rail-only must forward what crosses rails. The others have a spine, and forward only if that is faster.
+    """
     forwarded_s = routed_s(cross_rail, leaving)
     by_spine = cross_rail * fabric.is_kind("rail-optimized")  # Its rails share no leaf.
     direct_s = routed_s(jnp.zeros(()), _blend(leaving, jnp.ones(()), by_spine))
@@ -212,6 +251,7 @@ def _hb_latency_s(fabric: Fabric, kind: str, gpus: Values) -> Values:
 
 
 def _domains_on_leaf(fabric: Fabric, group: Group) -> Values:
+    """How many of the group's domains are under one leaf switch."""
     return jnp.maximum(fabric.domains_per_leaf / group.domain_stride, 1)
 
 

@@ -7,18 +7,18 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import ArrayLike, Int
 
 from jaxsim.costs.chosen_pack import Constant, pack_of
+from jaxsim.costs.numbers import as_float
 from jaxsim.costs.pack import GpuPack
 from jaxsim.errors import InputError
 from jaxsim.module import Module
 from jaxsim.specs import Gpu, load_gpu, parse_bandwidth, parse_duration
 from jaxsim.specs.names import suggest
 from jaxsim.topology import clos
-from jaxsim.topology.group import Values
+from jaxsim.topology.clos import Flags, Values
 from jaxsim.topology.hb_cost import HbCost, flat_cost, tabulated
-from jaxsim.topology.link import Link, as_float
 
 FABRICS = ("rail-only", "rail-optimized", "clos")
 COLLECTIVE_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
@@ -39,31 +39,58 @@ def _kind_index(kind: str | ArrayLike) -> Any:
     return np.asarray(FABRICS.index(kind))
 
 
-class Fabric(Module):
-    """Build it with `make_fabric`, and vary it with `dataclasses.replace`, which checks nothing and can be traced.
+class Link(Module):
+    """A GPU's link into its HB domain, or its NIC.
 
-    Nothing is static: every kind, size and GPU shares one compilation, and can sit on a `vmap` axis.
+    Attributes:
+        bandwidth_bytes_per_s: For one GPU, in one direction.
+        latency_s: For one hop.
     """
 
-    kind: Int[Array, "*#designs"] = eqx.field(converter=_kind_index)  # An index into `FABRICS`; a name is converted.
+    bandwidth_bytes_per_s: Values = eqx.field(converter=as_float)
+    latency_s: Values = eqx.field(converter=as_float)
+
+
+class Fabric(Module):
+    """A cluster's network: HB domains, such as NVLink's, and the NIC network that joins them.
+
+    Build it with `make_fabric`, and vary it with `dataclasses.replace`, which checks nothing and can be traced.
+    Nothing is static: every kind, size and GPU shares one compilation, and can sit on a `vmap` axis.
+
+    Attributes:
+        kind: An index into `FABRICS`. A name is converted.
+        gpus: The GPUs in the cluster.
+        hb_domain_size: The GPUs in an HB domain.
+        hb: Each GPU's link inside its domain.
+        nic: Each GPU's NIC.
+        radix: The ports of a switch, each as fast as a NIC.
+        oversubscription: A leaf switch's ports down, for each port up.
+        pipelining: 1 if both links work at once, as in NCCL, and 0 if they work in turn.
+        hb_costs: Latency and efficiency inside a domain, by collective.
+        nic_efficiency: The share of the NIC's bandwidth that is reached, by collective and for "send_recv".
+        least_rating_bytes_per_s: Just under the GPU's rated link if that is PCIe, and otherwise 0, the default. What
+            collectives reach on PCIe depends more on the host than on the rating. So an `hb` bandwidth below this is
+            taken as the rate that the host sustains, and only caps theirs.
+    """
+
+    kind: Int[Any, "*#designs"] = eqx.field(converter=_kind_index)
     gpus: Values = eqx.field(converter=as_float)
     hb_domain_size: Values = eqx.field(converter=as_float)
     hb: Link
     nic: Link
-    radix: Values = eqx.field(converter=as_float)  # Ports of a switch, each as fast as a NIC.
-    oversubscription: Values = eqx.field(converter=as_float)  # A leaf switch's ports down, for each port up.
-    pipelining: Values = eqx.field(converter=as_float)  # 1: both links work at once, as in NCCL. 0: in turn.
-    hb_costs: dict[str, HbCost]  # By collective.
-    nic_efficiency: dict[str, Values]  # By collective, and for "send_recv".
-    # Just under the GPU's rated link if it is PCIe, and otherwise 0. What collectives reach there depends more on the
-    # host than on the rating. So a lower `hb` bandwidth is the rate that the host sustains, and only caps theirs.
+    radix: Values = eqx.field(converter=as_float)
+    oversubscription: Values = eqx.field(converter=as_float)
+    pipelining: Values = eqx.field(converter=as_float)
+    hb_costs: dict[str, HbCost]
+    nic_efficiency: dict[str, Values | float]
     least_rating_bytes_per_s: Values = eqx.field(converter=as_float, default=0.0)
 
-    def is_kind(self, name: str) -> Values:
+    def is_kind(self, name: str) -> Flags:
+        """Whether this is the kind of `FABRICS` with this `name`."""
         return self.kind == FABRICS.index(name)
 
     @property
-    def is_on_pcie(self) -> Values:
+    def is_on_pcie(self) -> Flags:
         """Whether the HB link is the one that also leads to the NIC."""
         return self.least_rating_bytes_per_s > 0
 
@@ -73,32 +100,35 @@ class Fabric(Module):
         return jnp.where(self.is_kind("rail-only"), self.gpus / self.hb_domain_size, self.gpus)
 
     @property
-    def has_uplinks(self) -> Values:
+    def has_uplinks(self) -> Flags:
         """Whether one switch is too small for a network."""
         return clos.exceeds(self.endpoints, self.radix)
 
     @property
     def gpus_per_leaf(self) -> Values:
-        """Networks that need no uplinks share a switch, as many as fit whole."""
+        """The GPUs on one leaf switch. Networks that need no uplinks share a switch, as many as fit whole."""
         sharing = clos.rounded_down(self.radix / self.endpoints) * self.endpoints
         return jnp.where(self.has_uplinks, clos.leaf_ports(self.radix, self.oversubscription), sharing)
 
     @property
     def domains_per_leaf(self) -> Values:
-        """A rail's leaf switch reaches one GPU of each domain. A plain Clos leaf takes whole domains, or a part."""
+        """The HB domains that one leaf switch reaches.
+
+        A rail's leaf has one GPU of each. A plain Clos leaf takes whole domains, or a part of one.
+        """
         ports = clos.leaf_ports(self.radix, self.oversubscription)
         return jnp.where(self.is_kind("clos"), ports / self.hb_domain_size, ports)
 
     def idealized(self) -> "Fabric":
-        """Under the Rail-only paper's assumptions: full efficiency, no latency, and phases one after another."""
+        """This fabric under the Rail-only paper's assumptions: full efficiency, no latency, and phases in turn."""
         return dataclasses.replace(
             self,
-            hb=Link(self.hb.bandwidth_bytes_per_s, as_float(0)),
-            nic=Link(self.nic.bandwidth_bytes_per_s, as_float(0)),
-            pipelining=as_float(0),
+            hb=Link(self.hb.bandwidth_bytes_per_s, latency_s=0.0),
+            nic=Link(self.nic.bandwidth_bytes_per_s, latency_s=0.0),
+            pipelining=0.0,
             hb_costs=dict.fromkeys(self.hb_costs, flat_cost()),
             nic_efficiency=dict.fromkeys(self.nic_efficiency, as_float(1)),
-            least_rating_bytes_per_s=as_float(0),
+            least_rating_bytes_per_s=0.0,
         )
 
 
@@ -118,33 +148,50 @@ def make_fabric(
     pack: GpuPack | None = None,
     whole_domains: bool = True,
 ) -> Fabric:
-    """A fabric that can be built, from host values. What is left out is the GPU's.
+    """Build a fabric from plain values, and check that it could be built of real switches.
 
-    Bandwidths and latencies are text with a unit, or numbers in bytes per second and seconds. Without
-    `whole_domains`, the last HB domain may be partly empty.
+    Args:
+        gpu: A `Gpu`, the name of a built-in one, or the path of a spec sheet.
+        gpus: The GPUs in the cluster.
+        kind: "rail-only", "rail-optimized" (the default) or "clos".
+        hb_domain_size: The GPUs in an HB domain. By default the GPU's own, or `gpus` if that is less.
+        hb_bandwidth: For one GPU and one way, as text with a unit, such as "450GB/s", or in bytes per second. By
+            default, the GPU's.
+        hb_latency: For one hop, as text with a unit, such as "2us", or in seconds. By default, the GPU's.
+        nic_bandwidth: Written as `hb_bandwidth` is. By default, the GPU's.
+        nic_latency: Written as `hb_latency` is. The default is 10.7 microseconds.
+        radix: The ports of a switch, an even number. The default is 64.
+        oversubscription: A leaf switch's ports down, for each port up. The default, 1, does not block.
+        pipelined: Whether the HB link and the NIC work at once, as in NCCL (the default), and not in turn.
+        pack: The measurements of collectives inside a domain. By default, the GPU's own pack or the nearest.
+        whole_domains: Whether the GPUs must fill their domains, as by default. If not, the last may be partly empty.
+
+    Returns:
+        The fabric.
     """
     gpu = load_gpu(gpu) if isinstance(gpu, str) else gpu
     pack = pack or pack_of(gpu)
     hb_domain_size = min(gpu.hb_domain_size, gpus) if hb_domain_size is None else hb_domain_size
     check_sizes(gpus, hb_domain_size, radix, oversubscription, whole_domains)
     return Fabric(
-        _kind_index(kind),
-        as_float(gpus),
-        as_float(hb_domain_size),
-        checked_link("hb", hb_bandwidth, hb_latency, gpu.link_bandwidth_bytes_per_s, gpu.link_latency_s),
-        checked_link("nic", nic_bandwidth, nic_latency, gpu.nic_bandwidth_bytes_per_s, NIC_LATENCY_S),
-        as_float(radix),
-        as_float(oversubscription),
-        as_float(pipelined),
-        dict(tabulated(Constant(pack))),
-        {each: as_float(efficiency) for each, efficiency in NIC_EFFICIENCY.items()},
-        as_float(_NEAR_RATING * gpu.link_bandwidth_bytes_per_s * gpu.is_on_pcie),
+        kind=kind,
+        gpus=gpus,
+        hb_domain_size=hb_domain_size,
+        hb=checked_link("hb", hb_bandwidth, hb_latency, gpu.link_bandwidth_bytes_per_s, gpu.link_latency_s),
+        nic=checked_link("nic", nic_bandwidth, nic_latency, gpu.nic_bandwidth_bytes_per_s, NIC_LATENCY_S),
+        radix=radix,
+        oversubscription=oversubscription,
+        pipelining=pipelined,
+        hb_costs=dict(tabulated(Constant(pack))),
+        nic_efficiency={each: as_float(efficiency) for each, efficiency in NIC_EFFICIENCY.items()},
+        least_rating_bytes_per_s=_NEAR_RATING * gpu.link_bandwidth_bytes_per_s * gpu.is_on_pcie,
     )
 
 
 def check_sizes(
     gpus: int, hb_domain_size: int, radix: int, oversubscription: float, whole_domains: bool = True
 ) -> None:
+    """Refuse sizes that cannot be built. The arguments are those of `make_fabric`."""
     for option, value, least in ("--gpus", gpus, 1), ("--hb-domain-size", hb_domain_size, 1), ("--radix", radix, 4):
         if not least <= value <= MAX_GPUS or value % 1:
             raise InputError(f"{option} is {value}; give a whole number from {least} to {MAX_GPUS:,}.")
@@ -166,6 +213,7 @@ def check_sizes(
 def checked_link(
     name: str, bandwidth: str | float | None, latency: str | float | None, usual_bytes_per_s: float, usual_s: float
 ) -> Link:
+    """The link `name`, "hb" or "nic", from figures written as for `make_fabric`. None means the usual figure."""
     try:
         bytes_per_s = parse_bandwidth(bandwidth) if isinstance(bandwidth, str) else bandwidth
         latency_s = parse_duration(latency) if isinstance(latency, str) else latency
@@ -177,4 +225,4 @@ def checked_link(
         raise InputError(f"--{name}-bandwidth is {bandwidth}; give 1 to 1e18 bytes a second.")
     if not 0 <= latency_s <= 1:
         raise InputError(f"--{name}-latency is {latency}; give 0 to 1 second.")
-    return Link(as_float(bytes_per_s), as_float(latency_s))
+    return Link(bytes_per_s, latency_s)

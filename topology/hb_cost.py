@@ -1,6 +1,7 @@
 """A pack's collective as a table, so that message sizes can be traced and every GPU's has the same shape."""
 
 import functools
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -9,11 +10,11 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxsim.costs.chosen_pack import Constant
+from jaxsim.costs.numbers import as_float
 from jaxsim.costs.pack import COLLECTIVES, GpuPack
 from jaxsim.costs.pack.collective import ring_share
 from jaxsim.module import Module
-from jaxsim.topology.group import Values
-from jaxsim.topology.link import as_float
+from jaxsim.topology.clos import Values
 
 # The built-in packs have their knots at powers of two, so the table holds them exactly.
 _GPUS = 2.0 ** np.arange(25)
@@ -24,11 +25,11 @@ _FRACTION_BITS, _EXPONENT_BIAS = 52, 1023  # Of a float64.
 class HbCost(Module):
     """Latency and efficiency inside one HB domain, at each power of two and linear between."""
 
-    hops_by_gpus: Float[Array, " gpus"] = eqx.field(converter=as_float)
-    link_bytes_by_size: Float[Array, "gpus bytes"] = eqx.field(converter=as_float)
+    hops_by_gpus: Float[Any, " gpus"] = eqx.field(converter=as_float)
+    link_bytes_by_size: Float[Any, "gpus bytes"] = eqx.field(converter=as_float)
 
     def hops(self, gpus: Values) -> Values:
-        """The least time, over the link's latency."""
+        """The least time of the collective on so many GPUs, in multiples of the link's latency."""
         index, share = _octave(gpus, len(_GPUS))
         return _between(self.hops_by_gpus, index, share)
 
@@ -43,7 +44,7 @@ class HbCost(Module):
 
 @functools.lru_cache(maxsize=64)
 def tabulated(source: Constant) -> dict[str, HbCost]:
-    """Each of a pack's collectives."""
+    """The table of each of a pack's collectives, by kind."""
     return {kind: _table(source.pack, kind) for kind in COLLECTIVES}
 
 
@@ -52,14 +53,16 @@ def _table(pack: GpuPack, kind: str) -> HbCost:
     # vLLM's own all-reduce gives way to NCCL's on many GPUs.
     few, many = (pack.collective(kind, int(count)) for count in (2, _GPUS[-1]))
     is_few = few.gpu_counts[-1] >= _GPUS
-    link_bytes = np.where(is_few[:, None], few(_BYTES, gpus, 1.0, 0.0), many(_BYTES, gpus, 1.0, 0.0))
+    # On a link of one byte a second and no latency, a time is a number of bytes.
+    few_bytes, many_bytes = (each(_BYTES, gpus, link_bytes_per_s=1.0, link_latency_s=0.0) for each in (few, many))
+    link_bytes = np.where(is_few[:, None], few_bytes, many_bytes)
     hops = np.where(is_few, few.hops(_GPUS), many.hops(_GPUS))
-    return HbCost(as_float(hops), as_float(link_bytes / ring_share(kind, gpus)))
+    return HbCost(hops, link_bytes / ring_share(kind, gpus))
 
 
 def flat_cost(efficiency: float = 1.0) -> HbCost:
-    """No latency, and one efficiency at every size."""
-    return HbCost(as_float(0 * _GPUS), as_float(np.tile(_BYTES / efficiency, (len(_GPUS), 1))))
+    """A table with no latency, and one efficiency at every size."""
+    return HbCost(np.zeros_like(_GPUS), np.tile(_BYTES / efficiency, (len(_GPUS), 1)))
 
 
 def _octave(value: Values, knots: int) -> tuple[Int[Array, "*#designs"], Values]:
@@ -70,7 +73,8 @@ def _octave(value: Values, knots: int) -> tuple[Int[Array, "*#designs"], Values]
     return index, value * reciprocal - 1
 
 
-def _between(table: Float[Array, " knots"], index: Int[Array, "*#designs"], share: Values) -> Values:
+def _between(table: Float[Any, " knots"], index: Int[Array, "*#designs"], share: Values) -> Values:
+    """Interpolate `share` of the way from the entry at `index` to the next."""
     table = jnp.asarray(table)
     low, high = (table.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False) for at in (index, index + 1))
     return low + share * (high - low)

@@ -1,4 +1,4 @@
-"""Who sends how much to whom in one iteration. On the host, and never with an entry for every pair."""
+"""Traffic matrices: who sends how much to whom in an iteration. They are on the host, and never list every pair."""
 
 import itertools
 import math
@@ -24,19 +24,27 @@ Members = Int[np.ndarray, "groups domains per_domain"]
 
 @dataclass(frozen=True)
 class Exchange:
-    """All the calls of one collective in an iteration, with their tensors' bytes added up.
+    """All the calls of one collective in an iteration.
 
-    For the kind "pipeline", `tensor_bytes` go each way between a model chunk and the next.
+    Attributes:
+        label: What its bytes count as, such as "tp".
+        kind: "all_reduce", "all_gather", "reduce_scatter", "all_to_all" or "pipeline".
+        tensor_bytes: The sum over its calls, as `collective_s` counts them. For "pipeline", the bytes that go each way
+            between a model chunk and the next.
+        over: The parallel dimensions that a group spans. By default, the one that is named as the label is.
+        chunks: The model chunks on each pipeline stage. The default is 1.
     """
 
-    label: str  # What it counts as, such as "tp".
-    kind: str  # One of `COLLECTIVE_KINDS`, or "pipeline".
+    label: str
+    kind: str
     tensor_bytes: float
-    over: tuple[str, ...] = ()  # The dimensions that a group spans. By default, the one named by the label.
-    chunks: int = 1  # Of the model, on each pipeline stage.
+    over: tuple[str, ...] = ()
+    chunks: int = 1
 
 
 class Pairs(NamedTuple):
+    """Pairs of GPUs in which each source sends to its destination."""
+
     label: str
     source: Int[np.ndarray, " pairs"]
     destination: Int[np.ndarray, " pairs"]
@@ -51,9 +59,22 @@ class Cliques(NamedTuple):
     bytes_each: float
 
 
+class _Sent(NamedTuple):
+    label: str
+    path: str  # "hb", "rail" or "cross_rail".
+    total_bytes: float
+
+
 @dataclass(frozen=True)
 class Traffic:
-    """GPU `i` is on rail `i % hb_domain_size` of domain `i // hb_domain_size`. Pairs are ordered."""
+    """The bytes that GPUs send to one another in an iteration. Build it with `traffic_matrix`.
+
+    Attributes:
+        gpus: The number of GPUs. GPU `i` is on rail `i % hb_domain_size` of domain `i // hb_domain_size`.
+        hb_domain_size: The GPUs in an HB domain.
+        pairs: The senders and receivers of rings and pipelines.
+        cliques: The groups of all-to-alls, in which each member sends to every other.
+    """
 
     gpus: int
     hb_domain_size: int
@@ -61,38 +82,54 @@ class Traffic:
     cliques: tuple[Cliques, ...]
 
     def bytes_by_label(self) -> dict[str, float]:
+        """The bytes sent, by the label of their `Exchange`."""
         totals: dict[str, float] = {}
-        for label, _, sent_bytes in self._sent():
-            totals[label] = totals.get(label, 0.0) + sent_bytes
+        for sent in self._sent():
+            totals[sent.label] = totals.get(sent.label, 0.0) + sent.total_bytes
         return totals
 
     def shares(self) -> dict[str, float]:
-        """Of all bytes, by label."""
+        """Each label's share of all the bytes."""
         totals = self.bytes_by_label()
         return {label: sent_bytes / sum(totals.values()) for label, sent_bytes in totals.items()}
 
     def bytes_by_path(self) -> dict[str, float]:
-        """Inside a domain, along a rail, and across both, which needs a spine or forwarding."""
+        """The bytes sent by each path.
+
+        "hb" is inside a domain, and "rail" along a rail. "cross_rail" changes both, and needs a spine or forwarding.
+        """
         totals = dict.fromkeys(("hb", "rail", "cross_rail"), 0.0)
-        for _, path, sent_bytes in self._sent():
-            totals[path] += sent_bytes
+        for sent in self._sent():
+            totals[sent.path] += sent.total_bytes
         return totals
 
     def idle_share(self) -> float:
-        """The share of pairs of GPUs that exchange nothing."""
+        """The share of ordered pairs of GPUs in which the first sends nothing to the second."""
         codes = [each.source * self.gpus + each.destination for each in self.pairs]
         source, destination = np.divmod(np.unique(np.concatenate([np.zeros(0, int), *codes])), self.gpus)
-        group_of = {(groups := _group_of(each.members)).tobytes(): groups for each in self.cliques}.values()
-        busy = int(np.all([groups[source] != groups[destination] for groups in group_of] or [source >= 0], 0).sum())
+        partitions = [_group_of(each.members) for each in self.cliques]
+        distinct = {groups.tobytes(): groups for groups in partitions}.values()
+        in_no_clique = np.ones(len(source), bool)
+        for groups in distinct:
+            in_no_clique &= groups[source] != groups[destination]
+        busy = int(in_no_clique.sum())
         # Inclusion and exclusion, for pairs that meet in the cliques of several exchanges.
-        for count in range(1, len(group_of) + 1):
-            for chosen in itertools.combinations(group_of, count):
+        for count in range(1, len(distinct) + 1):
+            for chosen in itertools.combinations(distinct, count):
                 _, sizes = np.unique(np.stack(chosen), axis=1, return_counts=True)
                 busy -= (-1) ** count * int(sizes @ (sizes - 1))
         return 1 - busy / max(self.gpus * (self.gpus - 1), 1)
 
     def heat_map(self, bins: int = 256, label: str | None = None) -> Float[np.ndarray, "bins bins"]:
-        """Bytes from each run of GPUs (rows) to each other. With a bin for every GPU, it is the matrix itself."""
+        """Sum the traffic matrix over runs of consecutive GPUs.
+
+        Args:
+            bins: The number of runs, up to 4,096. The default is 256. With one for every GPU, it is the matrix itself.
+            label: Count only the exchanges with this label. By default, all.
+
+        Returns:
+            The bytes from each run (rows) to each run (columns).
+        """
         if not 1 <= bins <= MAX_BINS:
             raise InputError(f"A heat map of {bins} bins cannot be drawn; give 1 to {MAX_BINS}.")
         bins = min(bins, self.gpus)
@@ -103,32 +140,39 @@ class Traffic:
         for cliques in self.cliques:
             if label in (None, cliques.label):
                 # Groups that fall in the same bins are added once.
-                rows, repeats = np.unique(
-                    bin_of[cliques.members.reshape(len(cliques.members), -1)], False, False, True, 0
-                )
+                bins_by_group = bin_of[cliques.members.reshape(len(cliques.members), -1)]
+                rows, repeats = np.unique(bins_by_group, axis=0, return_counts=True)
                 for row, repeat in zip(rows, repeats, strict=True):
                     used, counts = np.unique(row, return_counts=True)
                     pair_counts = np.outer(counts, counts) - np.diag(counts)
                     heat[np.ix_(used, used)] += repeat * cliques.bytes_each * pair_counts
         return heat
 
-    def _sent(self) -> list[tuple[str, str, float]]:
-        """Label, path and bytes."""
+    def _sent(self) -> list[_Sent]:
+        """The bytes of each exchange on each path."""
         sent = []
         for label, source, destination, bytes_each in self.pairs:
             in_domain = np.sum(source // self.hb_domain_size == destination // self.hb_domain_size)
             on_rail = np.sum((source - destination) % self.hb_domain_size == 0)
             counts = {"hb": in_domain, "rail": on_rail, "cross_rail": len(source) - in_domain - on_rail}
-            sent += [(label, path, float(count) * bytes_each) for path, count in counts.items()]
+            sent += [_Sent(label, path, float(count) * bytes_each) for path, count in counts.items()]
         for label, members, bytes_each in self.cliques:
             _, domains, local = members.shape
             counts = {"hb": local - 1, "rail": domains - 1, "cross_rail": (local - 1) * (domains - 1)}
-            sent += [(label, path, float(count) * self.gpus * bytes_each) for path, count in counts.items()]
+            sent += [_Sent(label, path, float(count) * self.gpus * bytes_each) for path, count in counts.items()]
         return sent
 
 
 def traffic_matrix(splits: Splits, exchanges: Sequence[Exchange]) -> Traffic:
-    """Ring collectives run as one ring inside each domain and one along each rail."""
+    """Work out who sends to whom. A ring collective runs as one ring inside each domain and one along each rail.
+
+    Args:
+        splits: For each parallel dimension by name, innermost first, its degree as (inside a domain, across domains).
+        exchanges: The collectives and pipeline sends of an iteration.
+
+    Returns:
+        The traffic, for up to 1,048,576 GPUs.
+    """
     degrees = [degree for split in splits.values() for degree in split]
     if any(degree < 1 or degree % 1 for degree in degrees) or math.prod(degrees) > MAX_TRAFFIC_GPUS:
         raise InputError(
@@ -153,7 +197,7 @@ def traffic_matrix(splits: Splits, exchanges: Sequence[Exchange]) -> Traffic:
 
 
 def group_members(splits: Splits, *over: str) -> Members:
-    """The GPUs of every group that spans the named dimensions."""
+    """The GPU numbers of every group that spans the dimensions `over`, with `splits` as for `traffic_matrix`."""
     if unknown := [name for name in over if name not in splits]:
         raise InputError(f"There is no parallel dimension {unknown[0]!r}. Give one of {', '.join(splits)}.")
     names = list(splits)[::-1]
@@ -189,4 +233,5 @@ def _pipeline(exchange: Exchange, members: Members) -> list[Pairs]:
 
 
 def _group_of(members: Members) -> Int[np.ndarray, " gpus"]:
+    """The index of each GPU's group."""
     return np.argsort(members.ravel()) // members[0].size

@@ -50,7 +50,7 @@ def network_summary(fabric: Fabric, prices: Prices | None = None, *, failures: b
         "prices": {name: float(value) for name, value in vars(prices or Prices()).items()},
     }
     for kind, key in _KEYS.items():
-        built = dataclasses.replace(fabric, kind=kind)  # type: ignore[arg-type]
+        built = dataclasses.replace(fabric, kind=kind)
         bill = vars(jax.jit(bill_of_materials)(built, prices))
         summary[key] = {name: round(float(value), None if name in _COUNTS else 2) for name, value in bill.items()}
         summary[key] |= {f"{each}_s": float(_whole_cluster_s(each, built)) for each in _TIMED}
