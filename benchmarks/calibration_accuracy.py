@@ -10,7 +10,10 @@ import numpy as np
 import pandas as pd
 
 import jaxsim
-from jaxsim.fit.validation import Measurement, Run, read_measured
+from jaxsim.fit.calibration.cross_validation import split_in_time
+from jaxsim.fit.observation import Measurement, Observation
+from jaxsim.fit.prediction.comparison import mean_error_percent
+from jaxsim.fit.readers import read_observations
 from jaxsim.fit.validation.simulated import simulated_measurement
 
 RUNS = {
@@ -42,17 +45,18 @@ def second_half_percent(folder: Path, gpu: str, finished_only: bool = False, **s
 
     The calibration is given only the times up to then or, if `finished_only`, the requests that had finished.
     """
-    (run,) = read_measured(folder).runs
-    requests = run.measured.requests
-    is_late = requests.finish_s > requests.half_time_s
-    early = (requests.only(~is_late) if finished_only else requests).until(requests.half_time_s)
-    costs = jaxsim.calibrate(run._replace(measured=Measurement.of(early)), gpu, **settings).costs
-    late = run._replace(measured=Measurement.of(requests.only(is_late)))
+    (run,) = read_observations(folder)
+    early, late = split_in_time(run)
+    if finished_only:
+        requests = early.measured.requests
+        early = early._replace(measured=Measurement.of(requests.only(~np.isnan(requests.finish_s))))
+    costs = jaxsim.calibrate(early, gpu, **settings).costs
     before, after = jaxsim.validate(late, gpu, **settings), jaxsim.validate(late, costs=costs, **settings)
-    return before.scored.error_percent.abs().mean(), after.scored.error_percent.abs().mean()
+    return mean_error_percent(before.rows), mean_error_percent(after.rows)
 
 
-def planted_runs(gpu: str, servers: list[tuple[str, int]], seed: int, summaries: bool = False) -> list[Run]:
+def planted_runs(gpu: str, servers: list[tuple[str, int]], seed: int, summaries: bool = False) -> list[Observation]:
+    """Noisy trials of each model and tensor-parallel size in `servers` under `LOADS`, with `PLANTED` terms."""
     runs = []
     for model, degree in servers:
         settings = {"model": model, "tensor_parallel_size": degree}
@@ -63,11 +67,14 @@ def planted_runs(gpu: str, servers: list[tuple[str, int]], seed: int, summaries:
             workload = jaxsim.generate(300, prompt, output, rate, range_ratio=0.8, prefix_len=32, seed=seed)
             measured = simulated_measurement(server, workload, 1000 * seed + len(runs))
             measured = Measurement(measured.statistics) if summaries else measured
-            runs.append(Run(f"{model}-tp{degree}-{prompt}", settings, workload, (prompt,), measured))
+            runs.append(
+                Observation(f"{model}-tp{degree}-{prompt}", settings, workload, group=prompt, measured=measured)
+            )
     return runs
 
 
-def recovered(gpu: str, runs: list[Run]) -> pd.DataFrame:
+def recovered(gpu: str, runs: list[Observation]) -> pd.DataFrame:
+    """The calibrated terms, each with its error and whether its interval covers the planted value."""
     terms = jaxsim.calibrate(runs, gpu).terms.loc[list(PLANTED)].assign(planted=pd.Series(PLANTED))
     return terms.assign(
         error_percent=100 * (terms.value / terms.planted - 1), covered=terms.planted.between(terms.low, terms.high)

@@ -41,19 +41,22 @@ STEPS = {  # Decodes, their context, prefill tokens, cached tokens.
 
 
 def terms_of_the_4090(data: Path) -> DerivedTerms:
-    """With its skew.csv, the only batches of unequal contexts on that GPU, though its manifest disowns the file."""
+    """The derived terms, fitted to the RTX 4090's profile alone.
+
+    Its skew.csv is used, though its manifest disowns the file, since no other has batches of unequal contexts there.
+    """
     return fit_derived_terms([data / "profiles" / "llmservingsim" / TRAINING_PROFILE], use_skew=True)
 
 
 def serving_errors(data: Path, gpu: str, terms: DerivedTerms | None) -> dict[str, float]:
-    """Of mean latencies in the Llama run on `gpu`, in percent: by its pack with `terms`, or else by its profile."""
+    """The error in % of each mean latency of the Llama run on `gpu`: by its pack with `terms`, or by its profile."""
     run = data / "serving_runs" / LLAMA_RUNS[gpu]
     errors = errors_percent(run, gpu=gpu, use_profile=terms is None, derived_terms=terms)
     return {name: errors[f"mean_{name}_ms"] for name in ("ttft", "tpot", "e2el")}
 
 
 def spec_sheet_errors(gpu_name: str, choose=median_pack) -> pd.DataFrame:
-    """Step times from the spec sheet and other families' packs against those from the GPU's own: absolute, in %."""
+    """The absolute error in % of step times from the spec sheet and other families' packs, against its own pack's."""
     gpu = load_gpu(gpu_name)
     others = choose(spec_sheet(gpu), excluding=[PACK_FAMILIES[gpu_name]])
     kinds, steps = zip(*((kind, step) for kind, each in STEPS.items() for step in each), strict=True)

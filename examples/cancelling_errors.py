@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxsim
 from jaxsim.costs import Calibration, builtin_costs
-from jaxsim.fit.validation import Run
+from jaxsim.fit.observation import Observation
 from jaxsim.fit.validation.simulated import simulated_measurement
 from jaxsim.specs import load_gpu, load_model
 
@@ -43,19 +43,20 @@ def chat_trace(rate: float, seed: int) -> jaxsim.Workload:
     return jaxsim.make_workload(arrival_s, prompts, random.integers(50, 350, len(ids)), ids, TOKENS_PER_ID)
 
 
-def matrix(seed: int) -> list[Run]:
+def matrix(seed: int) -> list[Observation]:
+    """Simulated trials of every cell, on the server that is taken as the truth."""
     runs = []
     for degree, rate in CELLS:
         settings, cell = SERVER | {"tensor_parallel_size": degree}, f"tp{degree}-qps{rate:g}"
         server, trace = jaxsim.deploy(costs=TRUTH, **settings), chat_trace(rate, seed)
         for trial in range(TRIALS):
             measured = simulated_measurement(server, trace, seed=100 * seed + len(runs))
-            runs.append(Run(f"{cell}-trial{trial}", settings, trace, (rate,), measured, cell))
+            runs.append(Observation(f"{cell}-trial{trial}", settings, trace, group=cell, measured=measured, cell=cell))
     return runs
 
 
 def stage() -> dict[str, jaxsim.fit.Verdict]:
-    """The verdicts are on other chats and other trials than the calibration saw."""
+    """Judge both candidates, on other chats and other trials than the calibration saw."""
     candidates = {"swapped": SWAPPED, "calibrated": jaxsim.calibrate(matrix(seed=1), costs=SWAPPED).costs}
     unseen = matrix(seed=2)
     return {name: jaxsim.verdict(unseen, OLD, costs, targets="tp1-*") for name, costs in candidates.items()}

@@ -1,7 +1,7 @@
 # ruff: noqa: TID251
 
-from .calibration.costs import Calibrated as Calibrated
-from .calibration.costs import calibrate as calibrate
+from .calibration import Calibrated as Calibrated
+from .calibration import calibrate as calibrate
 from .gate import Gate as Gate
 from .gate import profile_gate as profile_gate
 from .measurements import Profile as Profile
@@ -9,6 +9,6 @@ from .profile import fit_costs as fit_costs
 from .profile import fit_profile as fit_profile
 from .sources import read_profile as read_profile
 from .validation import Validation as Validation
-from .validation import Verdict as Verdict
 from .validation import validate as validate
-from .validation import verdict as verdict
+from .validation.verdicts import Verdict as Verdict
+from .validation.verdicts import verdict as verdict

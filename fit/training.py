@@ -1,55 +1,55 @@
-"""Fitting `TrainingScale` to measured runs. `python -m jaxsim.fit.training RUNS.csv` writes the built-in one."""
+"""Fitting the shipped `TrainingScale` to measured runs. `python -m jaxsim.fit.training RUNS.csv` writes it again."""
 
-import itertools
 import json
-import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Annotated
 
 import numpy as np
-from jaxtyping import Float
+import typer
 
+from jaxsim.errors import InputError
 from jaxsim.files import write_whole
-from jaxsim.fit.calibration.solver import Noise, Rows, Slopes, fit_terms
-from jaxsim.fit.calibration.terms import Changes, term
-from jaxsim.fit.training_table import Run, read_runs
+from jaxsim.fit.calibration.solver import fit_terms
+from jaxsim.fit.calibration.training_model import TrainingModel
+from jaxsim.fit.observation import ITERATION_TIME, Observation
+from jaxsim.fit.prediction import set_up_all
+from jaxsim.fit.prediction.setups import TrainingSetup
+from jaxsim.fit.readers.training_table import read_training_table
 from jaxsim.training import TrainingScale
 from jaxsim.training.scale import TRAINING_SCALE_FILE
 
-# Each ratio is known beforehand to within a factor of about 1.5, and a run is measured and modelled to about 2%.
-TERMS = tuple(term(name, spread=0.4) for name in TrainingScale._fields)
-_NOISE = 0.02
+_STORED_DECIMALS = 3
 
 
-class TrainingModel(NamedTuple):
-    shares: Float[np.ndarray, "runs ratios"]  # Of each run's measured time.
-    fixed: Rows | float = 0.0  # The share of the ratios that are not fitted.
-
-    def residuals(self, changes: Changes) -> Rows:
-        return np.log(self.shares @ np.exp(changes) + self.fixed)
-
-    def slopes(self, changes: Changes) -> Slopes:
-        parts = self.shares * np.exp(changes)
-        return parts / (parts.sum(axis=1) + self.fixed)[:, None]
-
-    def noise(self, residuals: Rows) -> Noise:
-        return Noise(np.full_like(residuals, _NOISE), np.ones_like(residuals))
+def unscaled_setups(runs: Sequence[Observation]) -> list[TrainingSetup]:
+    """Set up the runs with every ratio at 1, so that nothing of the shipped fit is in them."""
+    return [setup.with_scale(TrainingScale()) for setup in set_up_all(runs) if isinstance(setup, TrainingSetup)]
 
 
-def fit_scale(shares: Float[np.ndarray, "runs ratios"]) -> TrainingScale:
-    return TrainingScale(*np.exp(fit_terms(TERMS, TrainingModel(shares)).changes).tolist())
+def is_timed(run: Observation) -> bool:
+    """Whether the run's source gives its seconds, and not only rounded TFLOP/s. The shipped fit takes only those."""
+    return run.measured.statistics[ITERATION_TIME] > 0 and not run.measured.is_derived
 
 
-def held_out_s(runs: list[Run], may_fit: Sequence[bool]) -> Float[np.ndarray, " runs"]:
-    """Each run's time, under a scale fitted to those that `may_fit` marks among the runs of other models."""
-    fitted = list(itertools.compress(runs, may_fit))
-    shares, models = np.array([run.shares() for run in fitted]), np.array([run.job.model.name for run in fitted])
-    scales = {run.job.model.name: fit_scale(shares[models != run.job.model.name]) for run in runs}
-    return np.array([run.predicted_s(scales[run.job.model.name]) for run in runs])
+def fit_scale(runs: Sequence[Observation]) -> TrainingScale:
+    """The ratios that fit these training runs best."""
+    model = TrainingModel(unscaled_setups(runs))
+    return TrainingScale(*np.exp(fit_terms(model.terms, model).changes).tolist())
+
+
+def refit(
+    table: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="Training runs, one to a row.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", dir_okay=False, help="The file to write.")
+    ] = TRAINING_SCALE_FILE,
+) -> None:
+    """Fit the ratios between the packs and a training run, to the runs whose times were given in seconds."""
+    if not (runs := [run for run in read_training_table(table) if is_timed(run)]):
+        raise InputError(f"{table} has no run whose iteration_s was reported. Give it some.")
+    scale = {name: round(ratio, _STORED_DECIMALS) for name, ratio in fit_scale(runs)._asdict().items()}
+    write_whole(output, json.dumps({"runs": [run.id for run in runs], "scale": scale}, indent=2) + "\n")
 
 
 if __name__ == "__main__":
-    timed = [run for run in read_runs(sys.argv[1]) if run.is_timed]
-    fitted = fit_scale(np.array([run.shares() for run in timed]))
-    record = {"runs": [run.name for run in timed], "scale": {key: round(x, 3) for key, x in fitted._asdict().items()}}
-    write_whole(TRAINING_SCALE_FILE, json.dumps(record, indent=2) + "\n")
+    typer.run(refit)

@@ -11,10 +11,15 @@ from measured_files import ENGINE, GPU, MODEL, read_lines, write_lines, write_ru
 from test_validate import TRAINING, command
 
 import jaxsim
-from jaxsim.fit.calibration import Case, Latencies, LinearModel, Noise, ServingModel, fit_terms, term
-from jaxsim.fit.calibration.on_trials import bounded_latencies
+from jaxsim.fit.calibration.cross_validation import split_in_time
+from jaxsim.fit.calibration.serving_model import ServingModel
+from jaxsim.fit.calibration.solver import LinearModel, Noise, fit_terms
+from jaxsim.fit.calibration.targets import Latencies
+from jaxsim.fit.calibration.terms import term
 from jaxsim.fit.calibration.uncertainty import term_table
-from jaxsim.fit.validation import Measurement, read_measured
+from jaxsim.fit.observation import Measurement
+from jaxsim.fit.prediction.setups import ServingSetup
+from jaxsim.fit.readers import read_observations
 from jaxsim.training.scale import builtin_scale
 
 SLOWER = {"dense": 1.15, "step_s": 2e-3}
@@ -51,11 +56,10 @@ def test_terms_that_act_alike_are_named_and_those_without_effect_keep_their_prio
 
 
 def test_slopes_follow_the_exact_simulation_and_reach_only_their_groups(slow_run):
-    (run,) = read_measured(slow_run).runs
-    latencies_s = np.stack([run.measured.requests.latencies_s()[name] for name in ("ttft", "tpot")])
-    case = Case(jaxsim.deploy(MODEL, GPU, **ENGINE), run.workload.at_rate(0.4), Latencies(latencies_s, latencies_s < 0))
+    (run,) = read_observations(slow_run)
+    setup = ServingSetup(run, jaxsim.deploy(MODEL, GPU, **ENGINE), run.load.at_rate(0.4))
     fields = [name for name in jaxsim.calibrate(run, GPU).terms.index if name != "dense"]  # One compilation for all.
-    model = ServingModel([case, case._replace(groups=("own",))], [term("dense", group="own"), *map(term, fields)])
+    model = ServingModel([setup, setup], [term("dense", group="own"), *map(term, fields)], groups=[(), ("own",)])
     unchanged, nudge = np.zeros(len(fields) + 1), 0.04 * np.eye(len(fields) + 1)[0]
     exact = (model.residuals(nudge) - model.residuals(-nudge)).reshape(4, -1).mean(axis=1) / 0.08
     assert model.slopes(unchanged)[:, 0].reshape(4, -1).mean(axis=1) == pytest.approx(exact, rel=0.15)
@@ -76,7 +80,7 @@ def test_the_cost_file_gives_simulate_what_was_measured(slow_run, tmp_path):
 
 
 def test_the_held_out_fit_sees_nothing_of_the_second_half(slow_run):
-    (run,) = read_measured(slow_run).runs
+    (run,) = read_observations(slow_run)
     requests, half_s = run.measured.requests, run.measured.requests.half_time_s
 
     def squeezed(times_s):  # Later times move, but neither across half time nor past the end.
@@ -103,11 +107,12 @@ def test_a_run_cut_at_half_time_predicts_the_whole(slow_run, tmp_path, unfinishe
 
 
 def test_requests_still_under_way_count_only_against_predictions_that_are_too_fast(slow_run):
-    (run,) = read_measured(slow_run).runs
-    early = run.measured.requests.until(run.measured.requests.half_time_s)
-    seen = bounded_latencies(early)
+    (run,) = read_observations(slow_run)
+    first_half, _ = split_in_time(run)
+    early = first_half.measured.requests
+    seen = Latencies(early)
     assert seen.is_bound.sum() == np.sum(~np.isnan(early.sent_s) & np.isnan(early.finish_s)) > 10
-    model = ServingModel([Case(jaxsim.deploy(MODEL, GPU, **ENGINE), run.workload, seen)], [term("dense")])
+    model = ServingModel([ServingSetup(first_half, jaxsim.deploy(MODEL, GPU, **ENGINE), run.load)], [term("dense")])
     residuals = (model.residuals(np.log([factor])) for factor in (0.7, 1.6))
     too_fast, too_slow = (model.noise(each).counted(each) > 0 for each in residuals)
     assert too_fast[seen.is_bound].sum() > 5 and (too_slow == ~seen.is_bound).all()
@@ -115,7 +120,7 @@ def test_requests_still_under_way_count_only_against_predictions_that_are_too_fa
 
 def test_summaries_alone_calibrate_and_the_terms_carry_to_another_gpu(slow_run, tmp_path):
     folders = slow_run, write_run(tmp_path / "light", 2.0, calibration=SLOWER)
-    runs = [run._replace(measured=Measurement(run.measured.statistics)) for run in read_measured(folders).runs]
+    runs = [run._replace(measured=Measurement(run.measured.statistics)) for run in read_observations(folders)]
     calibrated = jaxsim.calibrate(runs, GPU)
     errors = jaxsim.report.calibration_report(calibrated).summary
     assert errors["in_sample"]["after_percent"] < 3 and "each of 2" in calibrated.method
@@ -160,6 +165,15 @@ def test_training_runs_calibrate_what_train_predicts(tmp_path):
     settings = {"top": 1, "preset": "megatron-2022", "gpu_memory_utilization": 1.0}
     slower = jaxsim.train("GPT-1.7B", None, 8, 64, costs=costs, **settings).time_s
     assert slower / jaxsim.train("GPT-1.7B", "a100", 8, 64, **settings).time_s == pytest.approx(1.2, rel=0.04)
+
+
+def test_a_held_out_prediction_owes_nothing_to_its_own_groups_measurements(tmp_path):
+    rows = [TRAINING, TRAINING | {"tp": 8, "dp": 1}, TRAINING | {"model": "GPT-3.6B"}]
+    pd.DataFrame(rows).assign(run_id=["a", "b", "other"]).to_csv(tmp_path / "runs.csv", index=False)
+    a, b, other = read_observations(tmp_path / "runs.csv")
+    spoilt = a._replace(measured=Measurement({"iteration_s": 3.0}))
+    true, changed = (jaxsim.calibrate([first, b, other], "a100").held_out.set_index("id") for first in (a, spoilt))
+    assert (changed.after == true.after).to_dict() == {"a": True, "b": True, "other": False}
 
 
 @pytest.mark.parametrize(

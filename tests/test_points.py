@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from measured_files import write_lines
 
 import jaxsim
 from jaxsim.costs import Calibration, builtin_costs
@@ -11,9 +12,12 @@ from jaxsim.costs.calibration import REGIME_FIELDS
 from jaxsim.costs.pack import MoeShape, load_pack
 from jaxsim.costs.pack.served import served_s
 from jaxsim.costs.servers import server_fit
-from jaxsim.fit.points import points_notes, predict_points, read_points, set_up_points
-from jaxsim.fit.points.calibrate import error_spreads, recalibrated
-from jaxsim.fit.points.terms import terms_for
+from jaxsim.fit.points import error_spreads, groups_of_setup, recalibrated, terms_for
+from jaxsim.fit.prediction import predict, set_up
+from jaxsim.fit.prediction.comparison import comparison_rows
+from jaxsim.fit.prediction.setups import Refused
+from jaxsim.fit.readers import read_observations
+from jaxsim.fit.readers.settings import RECORDED_SETTINGS
 from jaxsim.report.serving import serving_report
 from jaxsim.specs import BUILTIN_GPUS, BYTES_PER_WEIGHT, load_model
 from jaxsim.specs.builtin_models import BUILTIN_MODELS
@@ -26,13 +30,14 @@ LLAMA = "Meta-Llama-3.1-70B"
 def table_of(tmp_path):
     def read(*rows, header=HEADER):
         (tmp_path / "points.csv").write_text("\n".join([header, *rows]))
-        return read_points(tmp_path / "points.csv")
+        return read_observations(tmp_path / "points.csv")
 
     return read
 
 
-def predict(table):
-    return predict_points(table, set_up_points(table))
+def refusals(table):
+    setups, _ = set_up(table)
+    return [setup.reason if isinstance(setup, Refused) else "" for setup in setups]
 
 
 def bare(*arguments, **settings):
@@ -40,21 +45,22 @@ def bare(*arguments, **settings):
 
 
 def test_the_shipped_calibration_holds_on_the_benchmarks_and_says_that_it_saw_them(shared_data):
-    table = read_points(shared_data / "benchmark_points.csv")
-    assert not any(point.reason for point in set_up_points(table))
-    assert "fitted to 400 of these 400 rows" in points_notes(table)[0]
-    table = table[table.max_concurrency <= 32]  # These share the smallest compilation.
-    points = set_up_points(table)
-    shipped = error_spreads(predict_points(table, points))
-    kernels = error_spreads(predict_points(table, recalibrated(points, lambda _: Calibration())))
+    table = read_observations(shared_data / "benchmark_points.csv")
+    setups, notes = set_up(table)
+    assert not any(isinstance(setup, Refused) for setup in setups)
+    assert "fitted to 400 of these 400 rows" in notes[0]
+    setups, _ = set_up([row for row in table if row.load.max_concurrency <= 32])  # These share the least compilation.
+    shipped = error_spreads(comparison_rows(predict(setups)))
+    kernels = error_spreads(comparison_rows(predict(recalibrated(setups, lambda _: Calibration()))))
     for metric, goal in ("mean_tpot_ms", 4), ("mean_ttft_ms", 14):
         assert shipped[metric].median_percent <= min(goal, kernels[metric].median_percent / 2)
 
 
-def test_the_stored_terms_are_those_of_the_present_fit_and_met_the_targets():
-    fit = server_fit()
+def test_the_stored_terms_are_those_of_the_present_fit_and_met_the_targets(shared_data):
+    fit, (setups, _) = server_fit(), set_up(read_observations(shared_data / "benchmark_points.csv"))
+    groups = {group for setup in setups for group in groups_of_setup(setup)}
     stored = {(group, field) for group, fields in fit.terms.items() for field in fields}
-    assert stored == {(term.group, *term.fields) for term in terms_for(fit.terms)}
+    assert stored == {(term.group, *term.fields) for term in terms_for(groups)}
     assert fit.errors["deployment"]["mean_tpot_ms"].median_percent <= 6
     assert fit.errors["deployment"]["mean_ttft_ms"].median_percent <= 20
 
@@ -67,19 +73,20 @@ def test_predictions_ignore_the_measured_columns_and_a_refused_row_has_a_reason(
         f"{LLAMA},h100,bf16,1,1024,128,8,100,10",
         "Qwen3-8B,h100,,1,40960,128,8,100,10",
     )
-    rows = predict(table)
-    assert rows.predicted[2].tolist() == rows.predicted[3].tolist()
+    validation = jaxsim.validate(table)
+    rows = validation.rows.set_index("id")
+    assert rows.predicted["line 2"].tolist() == rows.predicted["line 3"].tolist()
     assert rows.predicted.isna().tolist() == (rows.reason != "").tolist() == [False] * 4 + [True] * 6
     for line, words in (4, "linear attention"), (5, "does not fit"), (6, "can hold 40,960"):
-        assert words in rows.reason[line].iloc[0]
-    assert not any("fitted" in note for note in points_notes(table))
+        assert words in rows.reason[f"line {line}"].iloc[0]
+    assert not any("fitted" in note for note in validation.notes)
 
 
 def test_weights_that_barely_fit_are_given_more_of_the_gpu(table_of):
-    (point,) = set_up_points(table_of(f"{LLAMA},h100,fp8,1,8192,1024,4,1000,30"))
+    (setup,), _ = set_up(table_of(f"{LLAMA},h100,fp8,1,8192,1024,4,1000,30"))
     with pytest.raises(jaxsim.InputError, match="does not fit"):
         jaxsim.deploy(LLAMA, "h100", quantization="fp8", kv_cache_dtype="fp8")
-    assert point.deployment.scheduler.num_gpu_blocks > 4 * 9216 / 16
+    assert setup.deployment.scheduler.num_gpu_blocks > 4 * 9216 / 16
 
 
 def test_every_model_precision_and_split_is_set_up_wherever_it_fits(table_of):
@@ -94,7 +101,7 @@ def test_every_model_precision_and_split_is_set_up_wherever_it_fits(table_of):
         header="model,gpu,quantization,input_len,output_len,max_concurrency,mean_tpot_ms,"
         "tensor_parallel_size,pipeline_parallel_size,data_parallel_size,enable_expert_parallel",
     )
-    reasons = [point.reason for point in set_up_points(table) if point.reason]
+    reasons = list(filter(None, refusals(table)))
     assert not [reason for reason in reasons if "does not fit" not in reason]
     assert len(reasons) < len(table) / 10
 
@@ -194,7 +201,7 @@ def test_a_simulation_states_the_error_to_expect_and_what_was_not_measured():
 def test_rows_of_another_engine_are_refused_by_name_and_its_version_is_not_vllms(table_of):
     row = f"{LLAMA},h200,fp8,4,1024,128,8,100,10"
     rows = f"{row},vLLM,0.19.0", f"{row},sglang,0.5.9", f"{row},,trtllm-1.3"
-    reasons = predict(table_of(*rows, header=f"{HEADER},Engine,engine_version")).reason.tolist()[::2]
+    reasons = jaxsim.validate(table_of(*rows, header=f"{HEADER},Engine,engine_version")).rows.reason.tolist()[::2]
     assert reasons == [
         "",
         *(f"It ran on {name}, which is not modelled. Only vLLM is." for name in ("SGLang", "TensorRT-LLM")),
@@ -204,4 +211,38 @@ def test_rows_of_another_engine_are_refused_by_name_and_its_version_is_not_vllms
 def test_a_refused_rows_own_settings_do_not_stop_the_table(table_of):
     rows = f"{LLAMA},h200,fp8,4,1024,128,8,100,10,vllm,8192", f"{LLAMA},h200,fp8,4,1024,128,,100,10,sglang,-1"
     table = table_of(*rows, header=f"{HEADER},engine,max_num_batched_tokens")
-    assert [bool(point.reason) for point in set_up_points(table)] == [False, True]
+    assert list(map(bool, refusals(table))) == [False, True]
+
+
+def test_only_repeats_share_a_cell(table_of):
+    rows = (
+        f"{LLAMA},h200,fp8,4,1024,128,{clients},100,10,{engine}" for engine in ("vllm", "sglang") for clients in (8, 16)
+    )
+    table = table_of(*rows, f"{LLAMA},h200,FP8,4.0,1024,128,8,90,11,", header=f"{HEADER},engine")
+    assert [row.cell for row in table] == ["line 2", "line 3", "line 4", "line 5", "line 2"]
+
+
+def test_every_setting_is_a_column_and_a_key_of_a_result(table_of, tmp_path):
+    examples = {bool: ("Yes", True), int: ("3", 3), float: ("0.5", 0.5), str: ("mine", "mine")}
+    given = {
+        name: ("7 units", "7 units") if setting.is_quantity else examples[setting.type]
+        for name, setting in RECORDED_SETTINGS.items()
+    }
+    assert {"all2all_backend", "block_size", "enforce_eager", "hb_bandwidth", "router"} < set(given)
+    texts = {name: text for name, (text, _) in given.items()} | {"team": "search"}
+    header = f"model,gpu,input_len,output_len,max_concurrency,mean_tpot_ms,{','.join(texts)}"
+    (row,) = table_of(f"{LLAMA},h200,1024,128,8,10,{','.join(texts.values())}", header=header)
+    result = {"model_id": LLAMA, "gpu": "h200", "request_rate": 1, "completed": 1, "mean_tpot_ms": 10}
+    result |= {"total_input_tokens": 9, "total_output_tokens": 9}
+    (run,) = read_observations(write_lines(tmp_path / "result.json", [result | texts]))
+    expected = {"model": LLAMA, "gpu": "h200"} | {name: value for name, (_, value) in given.items()}
+    assert row.settings == run.settings == expected
+
+
+def test_a_column_sets_what_its_flag_sets_and_the_flag_overrides_it(table_of):
+    row, settings = f"{LLAMA},h200,fp8,4,1024,128,8,100,10", {"enforce_eager": True, "hb_bandwidth": "50GB/s"}
+    table = table_of(f"{row},,", f"{row},1,", f"{row},1,50GB/s", header=f"{HEADER},{','.join(settings)}")
+    plain, eager, both = jaxsim.validate(table).rows.predicted[1::2]
+    assert plain < eager < both
+    assert jaxsim.validate(table, **settings).rows.predicted[1::2].tolist() == [both] * 3
+    assert jaxsim.validate(table[1], enforce_eager=False).rows.predicted[1] == plain

@@ -14,8 +14,11 @@ from typer.testing import CliRunner
 import jaxsim
 from jaxsim.cli import app
 from jaxsim.costs import Calibration, builtin_costs
-from jaxsim.fit.training_table import read_runs
-from jaxsim.fit.validation import STATISTICS
+from jaxsim.fit.observation import STATISTICS
+from jaxsim.fit.prediction import set_up_all
+from jaxsim.fit.readers import read_observations
+from jaxsim.fit.validation import Run
+from jaxsim.fit.validation.simulated import simulated_measurement
 from jaxsim.specs import load_gpu, load_model
 
 TRAINING = {
@@ -180,7 +183,38 @@ def test_a_training_table_searches_what_it_leaves_empty_and_gives_reasons(tmp_pa
 def test_sharding_is_read_as_people_name_it(tmp_path):
     stages = {"none": 0, "distributed_optimizer": 1, "FSDP (ZeRO 2)": 2, "zero-1": 1, "fsdp": 3, "2": 2}
     pd.DataFrame([TRAINING | {"dp_sharding": name} for name in stages]).to_csv(tmp_path / "runs.csv", index=False)
-    assert [run.layout.zero_stage for run in read_runs(tmp_path / "runs.csv")] == list(stages.values())
+    setups = set_up_all(read_observations(tmp_path / "runs.csv"))
+    assert [setup.layout.zero_stage for setup in setups] == list(stages.values())
+
+
+@pytest.mark.parametrize(
+    ("columns", "preset"),
+    [
+        ({"notes": "2021 software"}, "megatron-2022"),
+        ({"source": "Someone et al. 2021 (arXiv 2104.04473)"}, "megatron-2021"),
+        ({"source": "arXiv 2005.14165, rerun in 2023"}, "megatron-2022"),
+        ({"source": "A survey of 2024", "release": "2021-03"}, "megatron-2021"),
+        ({"release": "2021-03", "dp_sharding": "fsdp"}, "default"),
+        ({"release": "2021-03", "preset": "rail-only-paper"}, "rail-only-paper"),
+    ],
+)
+def test_a_training_runs_preset_follows_its_columns_and_never_its_notes(tmp_path, columns, preset):
+    pd.DataFrame([TRAINING | columns]).to_csv(tmp_path / "runs.csv", index=False)
+    (run,) = read_observations(tmp_path / "runs.csv")
+    assert run.settings["preset"] == preset
+
+
+def test_observations_of_all_kinds_are_validated_together_as_each_is_alone(run, tmp_path):
+    row = {"model": MODEL, "gpu": GPU, "input_len": 500, "output_len": 50, "max_concurrency": 4, "mean_tpot_ms": 20}
+    pd.DataFrame([row]).to_csv(tmp_path / "points.csv", index=False)
+    pd.DataFrame([TRAINING]).to_csv(tmp_path / "runs.csv", index=False)
+    workload = jaxsim.generate(50, 500, 50, 2.0)
+    measured = simulated_measurement(jaxsim.deploy(MODEL, GPU), workload, seed=0)
+    own = Run("own", {"model": MODEL, "gpu": GPU}, workload, (2.0,), measured, "mine")
+    sources = [own, run, tmp_path / "points.csv", tmp_path / "runs.csv"]
+    together = jaxsim.validate(sources[::-1]).rows
+    assert together.cell.unique().tolist() == ["mine", "heavy", "line 2", "small"] and together.predicted.notna().all()
+    assert together.equals(pd.concat([jaxsim.validate(each).rows for each in sources], ignore_index=True))
 
 
 def test_a_table_of_benchmarks_is_predicted_for_the_gpu_of_the_costs(tmp_path):
@@ -194,10 +228,9 @@ def test_a_table_of_benchmarks_is_predicted_for_the_gpu_of_the_costs(tmp_path):
 
 
 def test_the_published_results_of_vllm_bench_serve_are_read(shared_data):
-    read = jaxsim.fit.validation.read_measured(sorted((shared_data / "traces").glob("vllm_bench_*.json")))
-    detailed, summary = read.runs
-    assert summary.workload.prompt_tokens.sum() == 1_023_101 and summary.workload.output_tokens.sum() == 31_091
-    assert summary.workload.max_concurrency == 32 and summary.measured.statistics["p99_itl_ms"] > 16.55
+    detailed, summary = read_observations(sorted((shared_data / "traces").glob("vllm_bench_*.json")))
+    assert summary.load.prompt_tokens.sum() == 1_023_101 and summary.load.output_tokens.sum() == 31_091
+    assert summary.load.max_concurrency == 32 and summary.measured.statistics["p99_itl_ms"] > 16.55
     assert not detailed.measured.is_paired and set(STATISTICS) <= set(detailed.measured.statistics)
     # The file's own mean counts 379 requests without a token as 0.
     assert detailed.measured.statistics["mean_ttft_ms"] == pytest.approx(1486.3937 * 1000 / 621)

@@ -1,21 +1,286 @@
-"""Fitting a few terms to end-to-end measurements, through the simulator. `costs.py` applies this core to files."""
+"""Fitting a few terms of the costs to end-to-end measurements, through the simulator."""
 
-from jaxsim.fit.calibration.observations import Latencies, Statistics
-from jaxsim.fit.calibration.serving import Case, ServingModel, fields_of
-from jaxsim.fit.calibration.solver import Estimate, LinearModel, Noise, fit_terms
-from jaxsim.fit.calibration.terms import Term, changed, term
+import dataclasses
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
 
-__all__ = [
-    "Case",
-    "Estimate",
-    "Latencies",
-    "LinearModel",
-    "Noise",
-    "ServingModel",
-    "Statistics",
-    "Term",
-    "changed",
-    "fields_of",
-    "fit_terms",
-    "term",
-]
+import pandas as pd
+
+from jaxsim.costs import Calibration, Costs, Provenance, builtin_costs
+from jaxsim.costs.calibration import REGIME_FIELDS
+from jaxsim.costs.servers import EVERY_HOST, server_fit
+from jaxsim.errors import InputError
+from jaxsim.fit.calibration.cross_validation import SetupsModel, cross_validate, split_in_time
+from jaxsim.fit.calibration.serving_model import ServingModel
+from jaxsim.fit.calibration.solver import Estimate, fit_terms
+from jaxsim.fit.calibration.terms import Term, fields_of, is_time, term
+from jaxsim.fit.calibration.training_model import TrainingModel
+from jaxsim.fit.calibration.uncertainty import term_table
+from jaxsim.fit.observation import STATISTICS, Observation, first_and_count
+from jaxsim.fit.prediction import Progress, overrides_of, predict, quietly, set_up
+from jaxsim.fit.prediction.comparison import Prediction, mean_error_percent
+from jaxsim.fit.prediction.setups import Overrides, ServingSetup, Setup, TrainingSetup
+from jaxsim.fit.readers import Sources, read_observations
+from jaxsim.specs import Gpu, load_gpu
+from jaxsim.specs.names import suggest
+from jaxsim.training import TrainingScale
+
+_COMPARED = ["id", "metric", "measured", "before", "after"]
+_MOST_FOLDS = 10
+_SURPRISE = 4.0  # In prior standard deviations.
+# Repeats of a benchmark differ by about 1% in speed throughout. Each run gets such a term, which is then dropped.
+_RUN_SPREAD = 0.01
+_MOST_RUN_TERMS = 64
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Calibrated:
+    """Costs that were fitted to measurements, as `calibrate` returns them.
+
+    Attributes:
+        costs: Fitted to all the measurements. Give them to `save_costs`, or as `costs` to `deploy` or `train`.
+        terms: By term, as a factor or in seconds: its value `before`, its new `value`, and the 95% interval from `low`
+            to `high`. Its `status` is determined, confounded (by the terms in `confused_with`), weak or unused.
+        fitted: For each value that was fitted to: `id`, `metric`, `measured`, and the predictions `before` and `after`.
+        held_out: The same, with each `after` from a fit that had not seen that value. It may be empty.
+        method: What was held out, in words.
+        notes: What was assumed or left out, and warnings about the fit.
+    """
+
+    costs: Costs
+    terms: pd.DataFrame
+    fitted: pd.DataFrame
+    held_out: pd.DataFrame
+    method: str
+    notes: list[str]
+
+    def costs_for(self, gpu: str | Path | Gpu) -> Costs:
+        """Carry the terms to a GPU's built-in pack, assuming that the same software adds the same there.
+
+        Args:
+            gpu: A built-in name, a .toml spec sheet or a `Gpu`. It need not be the one that was measured.
+
+        Returns:
+            Costs that price any model on that GPU.
+        """
+        gpu = gpu if isinstance(gpu, Gpu) else load_gpu(gpu)
+        note = f"{self.costs.provenance.notes[-1]} Its terms were carried from {self.costs.gpu.name} to {gpu.name}."
+        values = fields_of(self.costs.calibration)
+        if self.costs.by_degree:  # Over a profile the times are all of the host's. A pack comes with some.
+            shipped = fields_of(server_fit().calibration([EVERY_HOST.name]))
+            values |= {name: values[name] - shipped[name] for name in self.terms.index if is_time(name)}
+        carried = _pack_alone(gpu, [note])
+        return dataclasses.replace(carried, calibration=Calibration(**values), training=self.costs.training)
+
+
+def calibrate(
+    measured: Sources,
+    gpu: str | Path | Gpu | None = None,
+    *,
+    costs: str | Path | Costs | None = None,
+    terms: str | Sequence[str] | None = None,
+    range_ratio: float = 0.0,
+    progress: Progress = quietly,
+    **settings: Any,
+) -> Calibrated:
+    """Fit a few terms of the costs to all the measurements together, and cross-validate the fit.
+
+    Args:
+        measured: The measurements, as for `validate`: either of serving or of training.
+        gpu: The GPU that was measured, whose built-in costs are the start: a name, a .toml spec sheet or a `Gpu`.
+        costs: A cost file or `Costs` to start from, in place of `gpu`.
+        terms: The fields of `Calibration` to fit, or for training runs those of `TrainingScale`, as a list or as in
+            "dense,step_s". They go on top of the shipped ones. By default, all but those that scale only a part of
+            a family's time.
+        range_ratio: For a result that has only totals, the fraction by which lengths vary around their means.
+            By default 0.
+        progress: Called with a stage's name, how much of it is done, and its total or None. By default, nothing is.
+        **settings: `model` and the other arguments that `help(jaxsim.deploy)` lists, which override those recorded.
+            After `prefill_` or `decode_`, a name sets that pool's. Training runs take none.
+
+    Returns:
+        The new costs, each term with its uncertainty, and the errors before and after, in sample and held out.
+    """
+    overrides = overrides_of(gpu, costs, **settings)
+    if pooled := [name for name in overrides.settings if name.endswith(("_gpu", "_costs"))]:
+        raise InputError(f"A cost file holds one GPU, so {pooled[0]} cannot be calibrated. Measure each GPU apart.")
+    if overrides.given_gpu is None:
+        raise InputError("Give the GPU that was measured (--gpu), or a cost file to start from (--costs).")
+    progress("Reading", 0, None)
+    observations = read_observations(measured, range_ratio)
+    is_training = any(each.is_training_run for each in observations)
+    if is_training and (overrides.settings or not all(each.is_training_run for each in observations)):
+        raise InputError(
+            "Training runs share no term and no flag with serving. Calibrate on each apart: give the first's output "
+            "as --costs to the second, and the file keeps both."
+        )
+    start = _starting_costs(observations, overrides)
+    if is_training:
+        old_values = {name: start.training.get(name, 1.0) for name in TrainingScale._fields}
+    else:
+        old_values = fields_of(start.calibration)
+    fields = _chosen_fields(terms, old_values)
+    setups, before, notes = _usable(observations, overrides._replace(gpu=None, costs=start), progress)
+
+    model, estimate = _fit(setups, fields, "Calibrating", progress)
+    fitted = _compared(before, predict(model.calibrated(estimate.changes, range(len(setups)))))
+    if len({each.observation.cell for each in setups}) == 1 and all(
+        each.observation.measured.is_paired for each in setups
+    ):
+        held_out, method = _second_halves(setups, fields, progress)
+    else:
+        held_out, method = _each_group(model, estimate, before, progress)
+
+    kept_terms = [each for each in model.terms if not each.is_nuisance]
+    table = term_table(kept_terms, estimate, old_values)
+    values = old_values | dict(zip(table.index, table.value.tolist(), strict=True))
+    new: dict[str, Any] = {"training": values} if is_training else {"calibration": Calibration(**values)}
+    record = f"Calibrated end to end on {first_and_count(fitted.id.unique().tolist())}."
+    provenance = dataclasses.replace(start.provenance, notes=[*start.provenance.notes, record])
+    notes += _warnings(kept_terms, estimate, held_out)
+    return Calibrated(dataclasses.replace(start, provenance=provenance, **new), table, fitted, held_out, method, notes)
+
+
+def _chosen_fields(terms: str | Sequence[str] | None, known: dict[str, float]) -> list[str]:
+    if terms is None:
+        return [name for name in known if name not in REGIME_FIELDS]
+    names = terms.replace(",", " ").split() if isinstance(terms, str) else terms
+    for name in names or [""]:
+        if name not in known:
+            raise InputError(f"There is no term {name!r} for these measurements. {suggest(name, known, 'Terms')}")
+    return [name for name in known if name in names]
+
+
+def _pack_alone(gpu: Gpu, notes: Sequence[str] = ()) -> Costs:
+    return Costs(None, gpu, Provenance([], {}, {}, list(notes)), {}, {})
+
+
+def _starting_costs(observations: Sequence[Observation], overrides: Overrides) -> Costs:
+    """The costs that were given, or else the GPU's built-in ones."""
+    gpu, costs, settings = overrides
+    if costs is None:
+        assert gpu is not None
+        costs = _pack_alone(gpu)
+        # One file must price all the runs, so a built-in profile is taken only if it covers them all.
+        if all(each.is_serving_run for each in observations):
+            setups, _ = set_up(observations, overrides)
+            pools = [pool for each in setups if isinstance(each, ServingSetup) for pool in each.deployment.pools]
+            if pools:
+                profile = builtin_costs(pools[0].model, gpu, pools[0].parallelism.tensor)
+                if all(profile.covers(pool.model, pool.parallelism.tensor) for pool in pools):
+                    costs = profile
+    return costs if settings.get("use_profile", True) else dataclasses.replace(costs, model=None, by_degree={})
+
+
+def _usable(
+    observations: Sequence[Observation], overrides: Overrides, progress: Progress
+) -> tuple[list[Setup], list[Prediction], list[str]]:
+    """The setups that can be fitted to, their predictions before the fit, and notes.
+
+    A serving run that cannot be predicted is an error. A table's row is left out, and counted in the notes.
+    """
+    setups, notes = set_up(observations, overrides, progress)
+    usable, before, reasons = [], [], Counter[str]()
+    for setup, prediction in zip(setups, predict(setups, progress), strict=True):
+        observation = setup.observation
+        if observation.is_serving_run:
+            if prediction.reason:
+                raise InputError(f"{observation.id}: {prediction.reason}")
+        elif not any(value > 0 for value in observation.measured.statistics.values()):
+            prediction = prediction._replace(reason="Nothing was measured.")
+        if prediction.reason:
+            reasons[prediction.reason] += 1
+        else:
+            usable.append(setup)
+            before.append(prediction)
+    left_out = [f"{count:,} of the rows left out: {reason}" for reason, count in reasons.most_common()]
+    if not usable:
+        raise InputError(f"No row can be used. {' '.join(left_out[:3])}")
+    return usable, before, notes + left_out
+
+
+def _fit(
+    setups: Sequence[Setup], fields: Sequence[str], stage: str, progress: Progress
+) -> tuple[SetupsModel, Estimate]:
+    serving = [each for each in setups if isinstance(each, ServingSetup)]
+    training = [each for each in setups if isinstance(each, TrainingSetup)]
+    model = _serving_model(serving, fields) if serving else TrainingModel(training, fields)
+    return model, fit_terms(model.terms, model, on_step=lambda step: progress(f"{stage}, step {step}", 0, None))
+
+
+def _serving_model(setups: Sequence[ServingSetup], fields: Sequence[str]) -> SetupsModel:
+    """A term for each field, which all runs share, and then one for each run's own speed."""
+    present = [fields_of(setup.deployment.pools[0].calibration) for setup in setups]
+    terms = [term(field, now=min(each[field] for each in present)) for field in fields]
+    if len(setups) <= _MOST_RUN_TERMS:
+        factors = tuple(field for field in present[0] if not is_time(field) and field not in REGIME_FIELDS)
+        terms += [Term(factors, _RUN_SPREAD, group=index, is_nuisance=True) for index in range(len(setups))]
+    return ServingModel(setups, terms, groups=[(index,) for index in range(len(setups))])
+
+
+def _second_halves(setups: Sequence[Setup], fields: Sequence[str], progress: Progress) -> tuple[pd.DataFrame, str]:
+    """Score on the requests that finished after half time, by a fit to what was known then; and say so."""
+    halves = [split_in_time(setup.observation) for setup in setups]
+    if not all(early.measured.statistics for early, _ in halves):
+        return _compared([], []), "nothing, since no request had a token in the first half of the run"
+    first = [setup._replace(observation=early) for setup, (early, _) in zip(setups, halves, strict=True)]
+    model, estimate = _fit(first, fields, "Calibrating on the first half", progress)
+    before, after = (
+        predict([setup._replace(observation=late) for setup, (_, late) in zip(each, halves, strict=True)])
+        for each in (setups, model.calibrated(estimate.changes, range(len(setups))))
+    )
+    method = "the requests that finished in the second half, fitting on what was known at half time"
+    return _compared(before, after), method
+
+
+def _each_group(
+    model: SetupsModel, estimate: Estimate, before: Sequence[Prediction], progress: Progress
+) -> tuple[pd.DataFrame, str]:
+    """Cross-validate over groups; with only one over cells, and with only one of those over runs. And say which."""
+    observations = [each.observation for each in before]
+    is_training = observations[0].is_training_run
+    groups: list[Hashable] = [each.group for each in observations]
+    unit = "model" if is_training else "setting"
+    if len(set(groups)) == 1:
+        groups, unit = [each.cell for each in observations], "run" if is_training else "setting"
+    if len(set(groups)) == 1:
+        groups, unit = list(range(len(observations))), "run"
+    after = cross_validate(model, estimate, groups, most_folds=_MOST_FOLDS, progress=progress)
+
+    count = len(set(groups))
+    method = f"each of {count} {unit}s left out in turn" if count > 1 else f"nothing, since there is only one {unit}"
+    if count > _MOST_FOLDS:
+        method += f", in {_MOST_FOLDS} folds"
+    if is_training:
+        method += "; 'before' has the shipped ratios, fitted to Korthikanti et al.'s 8 runs"
+    return _compared([before[index] for index in after], list(after.values())), method
+
+
+def _compared(before: Sequence[Prediction], after: Sequence[Prediction]) -> pd.DataFrame:
+    """Both predictions of each of the 15 latency statistics that was measured; without any, of whatever was."""
+    rows = []
+    for old, new in zip(before, after, strict=True):
+        measured = old.observation.measured.statistics
+        scorable = [name for name in old.values if measured[name] > 0]
+        for name in [name for name in STATISTICS if name in scorable] or scorable:
+            rows.append((old.observation.id, name, measured[name], old.values[name], new.values[name]))
+    return pd.DataFrame(rows, columns=_COMPARED)
+
+
+def _warnings(terms: Sequence[Term], estimate: Estimate, held_out: pd.DataFrame) -> list[str]:
+    warnings = []
+    changes = zip(terms, estimate.changes, strict=False)
+    if far := [each.name for each, change in changes if abs(change) > _SURPRISE * each.spread]:
+        warnings.append(
+            f"{', '.join(far)} moved far more than is usual. Check the model, the GPU and the engine's settings: "
+            "terms that make up for a wrong one will not carry over to other loads."
+        )
+    before, after = (mean_error_percent(held_out, side) or 0.0 for side in ("before", "after"))
+    if after >= before > 0:
+        warnings.append(
+            "What was held out is predicted no better than before. Keep the costs that you had, or measure more "
+            "settings."
+        )
+    return warnings

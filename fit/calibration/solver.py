@@ -1,8 +1,9 @@
-"""The most probable terms, under a Gaussian prior and a robust loss, by damped Gauss-Newton steps.
+"""Finding the most probable terms, under a Gaussian prior and a robust loss, by damped Gauss-Newton steps.
 
-Slopes follow the simulator's trend while its values are a fine sawtooth. So the slopes only propose a step, and the
-exact loss accepts or shortens it. Near the bottom the teeth are deeper than the slope, and the lowest is only the
-luckiest. There the proposals of several exact runs are averaged instead.
+The simulator's values jump a little whenever a request moves to another step, while its slopes follow the trend. So the
+slopes only propose a step, and the exact loss accepts or shortens it. Near the optimum those jumps are larger than
+what a step can gain, and the lowest loss is only the luckiest. There the proposals of several exact runs are averaged.
+A solver for smooth problems stops at the first such jump.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,10 +25,12 @@ _LONGEST_STEP = 4.0  # In prior standard deviations.
 _SMALL_GAIN = 0.05  # In log probability.
 _ROUGHNESS = 0.01  # As a share of the loss: a smaller gain may be luck.
 _AVERAGED, _WORST_AVERAGE = 8, 1.5  # An average whose loss is more times the descent's than this is dropped.
-_REWEIGHTINGS = 50
+_REWEIGHTINGS, _SMALL_STEP = 50, 1e-3  # They end sooner at a step of so few prior standard deviations.
 
 
 class Noise(NamedTuple):
+    """How much to believe each residual."""
+
     scale: Rows  # The usual size of each residual.
     weight: Rows  # What each counts for: less than 1 where neighbours repeat one another, and 0 to leave it out.
     is_bound: Bool[np.ndarray, " rows"] | bool = False  # Only a lower bound was measured.
@@ -38,12 +41,16 @@ class Noise(NamedTuple):
 
 
 class Model(Protocol):
+    """What the solver fits: residuals as a function of the terms' changes."""
+
     def residuals(self, changes: Changes) -> Rows:
         """Logarithms of predicted over measured."""
 
-    def slopes(self, changes: Changes) -> Slopes: ...
+    def slopes(self, changes: Changes) -> Slopes:
+        """The Jacobian of the residuals."""
 
-    def noise(self, residuals: Rows) -> Noise: ...
+    def noise(self, residuals: Rows) -> Noise:
+        """The noise to assume of these residuals."""
 
 
 class LinearModel(NamedTuple):
@@ -65,6 +72,8 @@ class LinearModel(NamedTuple):
 
 
 class Estimate(NamedTuple):
+    """What the solver found."""
+
     changes: Changes
     covariance: Float[np.ndarray, "terms terms"]  # Of the posterior, by Laplace's approximation.
     tangent: LinearModel  # Exact residuals at `changes`, with the last slopes.
@@ -75,7 +84,10 @@ class Estimate(NamedTuple):
 def fit_terms(
     terms: Sequence[Term], model: Model, *, most_steps: int = 12, on_step: Callable[[int], None] = lambda _: None
 ) -> Estimate:
-    """Start from no change. Each step takes the slopes once, and the residuals up to four times."""
+    """Find the most probable changes of `terms`, starting from none.
+
+    Each step takes the model's slopes once and its residuals up to four times, and tells `on_step` its number.
+    """
     spread, least = np.array([each.spread for each in terms]), np.array([each.least for each in terms])
     changes = np.zeros(len(terms))
     residuals = model.residuals(changes)
@@ -102,7 +114,7 @@ def fit_terms(
 def _averaged(
     model: Model, start: LinearModel, spread: Changes, least: Changes
 ) -> tuple[LinearModel, Float[np.ndarray, "terms terms"] | float]:
-    """Move to the mean of the proposals so far, again and again. Their scatter is what the sawtooth leaves open."""
+    """Average the proposals from several exact runs. Also gives their covariance, which adds to the uncertainty."""
 
     def loss_at(tangent: LinearModel, changes: Changes) -> float:
         return _loss(tangent.residuals(changes), start.fixed_noise, changes / spread)
@@ -119,41 +131,42 @@ def _averaged(
 
 
 def _loss(residuals: Rows, noise: Noise, standard_changes: Changes) -> float:
+    """The negative log posterior: the pseudo-Huber loss and the prior. The changes are in prior deviations."""
     return (
-        _BEND**2 * noise.counted(residuals) @ (1 / _trust(residuals, noise) - 1)
+        _BEND**2 * noise.counted(residuals) @ (1 / _robust_weights(residuals, noise) - 1)
         + standard_changes @ standard_changes / 2
     )
 
 
-def _trust(residuals: Rows, noise: Noise) -> Rows:
+def _robust_weights(residuals: Rows, noise: Noise) -> Rows:
     """The weights under which least squares has the robust loss's gradient."""
     return 1 / np.hypot(1, residuals / (_BEND * noise.scale))
 
 
 def _least_loss(tangent: LinearModel, spread: Changes, least: Changes) -> Changes:
-    """Iteratively reweighted least squares, within the bounds."""
+    """The changes of least loss on a tangent, by iteratively reweighted least squares within the bounds."""
     noise, slopes, changes = tangent.fixed_noise, tangent.jacobian * spread, tangent.origin
     unchanged = tangent.residuals(np.zeros_like(changes))
-    is_felt = slopes.any(axis=0)
+    has_effect = slopes.any(axis=0)
     for _ in range(_REWEIGHTINGS):
         residuals = tangent.residuals(changes)
-        weighted = slopes.T * (noise.counted(residuals) * _trust(residuals, noise) / noise.scale**2)
+        weighted = slopes.T * (noise.counted(residuals) * _robust_weights(residuals, noise) / noise.scale**2)
         # The normal equations' factor is the same problem with one row for each term.
         factor = np.linalg.cholesky(weighted @ slopes + np.eye(len(spread)))
         target = np.linalg.solve(factor, -weighted @ unchanged)
         step = spread * lsq_linear(factor.T, target, (least / spread, np.inf), method="bvls").x - changes
-        # A full step may run into bounds that it did not feel.
+        # A full step may run into bounds of which the linear system knew nothing.
         tried = (changes + fraction * step for fraction in _FRACTIONS)
         changes = min(tried, key=lambda each: _loss(tangent.residuals(each), noise, each / spread))
-        if np.abs(step / spread).max() < 1e-3:
+        if np.abs(step / spread).max() < _SMALL_STEP:
             break
-    return changes * is_felt
+    return changes * has_effect
 
 
 def _covariance(tangent: LinearModel, spread: Changes) -> Float[np.ndarray, "terms terms"]:
-    """Where the fit is worse than the noise explains, the noise is taken to be that much larger."""
+    """The posterior's covariance. Where the fit is worse than the noise explains, the noise is taken as larger."""
     noise, slopes = tangent.fixed_noise, tangent.jacobian * spread
     counted = noise.counted(tangent.at_origin)
-    weight = counted * _trust(tangent.at_origin, noise) / noise.scale**2
+    weight = counted * _robust_weights(tangent.at_origin, noise) / noise.scale**2
     misfit = max(1.0, weight @ tangent.at_origin**2 / max(counted.sum(), 1.0))
     return np.linalg.inv((slopes.T * weight) @ slopes / misfit + np.eye(len(spread))) * np.outer(spread, spread)

@@ -12,12 +12,12 @@ from jaxsim.fit.calibration.terms import Term, is_time
 
 _Z_95 = 1.96
 _TOLERANCE = 0.1  # A term is determined if its 95% interval is within this share of its value.
-_UNTOUCHED = 0.999  # Of the prior's spread.
+_UNTOUCHED = 0.999  # A posterior deviation over this share of the prior's has learnt nothing.
 _HELPS = 0.9  # Knowing another term counts if it leaves at most this share of the variance.
 
 
 def term_table(terms: Sequence[Term], estimate: Estimate, before: Mapping[str, float]) -> pd.DataFrame:
-    """For the leading `terms` of the estimate: `before`, `value`, its 95% interval, `status` and `confused_with`.
+    """Tabulate the leading `terms` of the estimate: `before`, `value`, its 95% interval, `status`, `confused_with`.
 
     A term is `determined`; `confounded`, if it would be were some others known; `weak`, if not even then; or `unused`.
     """
@@ -31,9 +31,12 @@ def term_table(terms: Sequence[Term], estimate: Estimate, before: Mapping[str, f
         else:
             values, tolerance = before[each.name] * np.exp(changes), math.log1p(_TOLERANCE)
         others = _needed(covariance, index, tolerance / _Z_95)
-        status = "weak" if others is None else "confounded" if others else "determined"
         if deviation > _UNTOUCHED * each.spread and not estimate.tangent.jacobian[:, index].any():
             status = "unused"
+        elif others is None:
+            status = "weak"
+        else:
+            status = "confounded" if others else "determined"
         rows[each.name] = (before[each.name], *values, status, [terms[other].name for other in others or ()])
     columns = ["before", "value", "low", "high", "status", "confused_with"]
     return pd.DataFrame.from_dict(rows, orient="index", columns=columns).rename_axis("term")

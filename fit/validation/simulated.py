@@ -4,17 +4,29 @@ import dataclasses
 
 import numpy as np
 
-from jaxsim.fit.validation.run import Measurement, Requests
+from jaxsim.fit.observation import Measurement, Requests
 from jaxsim.serving import Deployment, simulate
 from jaxsim.workload import Workload
 
+# Standard deviations of logarithms: of the whole trial's speed, and of each request's latencies.
 _SPEED_NOISE, _TTFT_NOISE, _TPOT_NOISE = 0.005, 0.03, 0.01
 _SEND_JITTER_S = 0.002
 _STALLED_SHARE, _STALL_S = 0.005, 0.3
 
 
 def simulated_measurement(server: Deployment, workload: Workload, seed: int) -> Measurement:
-    """One trial. It runs a little fast or slow, sends a little late, and its clients see jitter and a few stalls."""
+    """Simulate one trial with noise.
+
+    It runs a little fast or slow and sends a little late, and its clients see jitter and a few stalls.
+
+    Args:
+        server: The deployment that is taken as the truth.
+        workload: The requests to send.
+        seed: Of the noise.
+
+    Returns:
+        Each request's times, for an `Observation`.
+    """
     random, count = np.random.default_rng(seed), len(workload)
     speed = random.lognormal(0, _SPEED_NOISE)
     late_s = np.maximum.accumulate(workload.arrival_s + random.exponential(_SEND_JITTER_S, count))

@@ -1,4 +1,4 @@
-"""The arguments that the commands on measurements share."""
+"""The arguments that `validate`, `calibrate` and `verdict` share."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -39,6 +39,7 @@ QUEUE_WAIT = Flag(
 
 
 def check_files(outputs: list[Path | None], measured: list[Path], *groups: dict[str, Any]) -> None:
-    from jaxsim.fit.validation.sources import files_of
+    """Refuse an output that would overwrite a measurement, or a file named among the options in `groups`."""
+    from jaxsim.fit.readers import files_of
 
     check_outputs(outputs, inputs=[*files_of(measured), *input_files(*groups)])

@@ -1,4 +1,4 @@
-"""What `jaxsim calibrate` says."""
+"""The report of `jaxsim calibrate`."""
 
 import functools
 from typing import Any
@@ -7,17 +7,26 @@ import pandas as pd
 
 from jaxsim.fit import Calibrated
 from jaxsim.fit.calibration.terms import is_time
-from jaxsim.fit.validation.validation import scored
+from jaxsim.fit.prediction.comparison import error_summary, mean_error_percent
 from jaxsim.report import validation_plots as plots
 from jaxsim.report.document import Block, Headline, Plot, Report, Table
 from jaxsim.report.validation import label, records
 
 _SIDES = ("before", "after")
 _MOST_NAMED = 2
+_SHORT_TIME_S = 1e-4  # A time below this is shown in microseconds.
 
 
 def calibration_report(calibrated: Calibrated) -> Report:
-    terms, parts = calibrated.terms, {"held out": calibrated.held_out, "in sample": calibrated.fitted}
+    """The tables, page and JSON of `jaxsim calibrate`.
+
+    Args:
+        calibrated: What `calibrate` returned.
+
+    Returns:
+        A report of the terms, and of the errors before and after, held out and in sample.
+    """
+    terms = calibrated.terms
     summary = {
         "gpu": calibrated.costs.gpu.name,
         "terms": dict(zip(terms.index, records(terms), strict=True)),
@@ -25,42 +34,58 @@ def calibration_report(calibrated: Calibrated) -> Report:
         "in_sample": _errors(calibrated.fitted),
         "notes": calibrated.notes,
     }
+    parts = {"held out": calibrated.held_out, "in sample": calibrated.fitted}
     parts = {name: rows for name, rows in parts.items() if len(rows)}
-    errors = {f"{name}\n{side}": _sizes(rows, side) for name, rows in parts.items() for side in _SIDES}
-    by_metric = pd.DataFrame({heading: sizes.groupby(level=0, sort=False).mean() for heading, sizes in errors.items()})
-    rows = [[label(metric), *(f"{x:.2f}".replace("nan", "") for x in row)] for metric, *row in by_metric.itertuples()]
-    rows += [["all", *(f"{sizes.mean():.2f}" for sizes in errors.values())]] * (len(rows) > 1)
     name, shown = next(iter(parts.items()))
     blocks: list[Block] = [
-        Headline({f"Error {side}, {name}": f"{_sizes(shown, side).mean():.2f}%" for side in _SIDES}),
+        Headline({f"Error {side}, {name}": f"{mean_error_percent(shown, side):.2f}%" for side in _SIDES}),
         _terms_table(terms),
-        "Terms that the data cannot tell apart predict loads like these well together, but one alone means little. "
-        "Add runs with other lengths, rates or parallel sizes." * any(terms.status == "confounded"),
-        Table(["", *errors], rows, "Mean absolute error in %"),
+    ]
+    if any(terms.status == "confounded"):
+        blocks.append(
+            "Terms that the data cannot tell apart predict loads like these well together, but one alone means "
+            "little. Add runs with other lengths, rates or parallel sizes."
+        )
+    blocks += [
+        _errors_table(parts),
         f"Held out: {calibrated.method}. The costs that are written were fitted to everything.",
         Plot(f"Predicted against measured, {name}", functools.partial(plots.parity, shown, {s: s for s in _SIDES})),
         *(f"Note: {note}" for note in calibrated.notes),
     ]
     count = calibrated.fitted.id.nunique()
-    return Report(f"Costs of {summary['gpu']} calibrated on {count:,} run{'s' * (count > 1)}", blocks, summary)
-
-
-def _sizes(rows: pd.DataFrame, side: str) -> pd.Series:
-    return scored(rows, side).set_index("metric").error_percent.abs()
+    title = f"Costs of {summary['gpu']} calibrated on {count:,} {'run' if count == 1 else 'runs'}"
+    return Report(title, blocks, summary)
 
 
 def _errors(rows: pd.DataFrame) -> dict[str, Any]:
-    """Mean absolute errors."""
-    means = {f"{side}_percent": float(_sizes(rows, side).mean()) if len(rows) else None for side in _SIDES}
-    return means | {"rows": records(rows)}
+    return {f"{side}_percent": mean_error_percent(rows, side) for side in _SIDES} | {"rows": records(rows)}
+
+
+def _errors_table(parts: dict[str, pd.DataFrame]) -> Table:
+    columns = {f"{name}\n{side}": (rows, side) for name, rows in parts.items() for side in _SIDES}
+    by_metric = pd.DataFrame({heading: error_summary(*column).mean_percent for heading, column in columns.items()})
+    rows = [[label(metric), *(f"{x:.2f}".replace("nan", "") for x in row)] for metric, *row in by_metric.itertuples()]
+    if len(rows) > 1:
+        rows.append(["all", *(f"{mean_error_percent(*column):.2f}" for column in columns.values())])
+    return Table(["", *columns], rows, "Mean absolute error in %")
 
 
 def _terms_table(terms: pd.DataFrame) -> Table:
     rows = []
     for name, *values, status, others in terms[terms.status != "unused"].itertuples():
-        unit, factor = ("", 1.0) if not is_time(name) else ("us", 1e6) if max(values) < 1e-4 else ("ms", 1e3)
+        heading, factor = name, 1.0
+        if is_time(name):
+            heading, factor = (f"{name} (us)", 1e6) if max(values) < _SHORT_TIME_S else (f"{name} (ms)", 1e3)
         before, value, low, high = (f"{factor * each:z.3f}" for each in values)
-        named = ", ".join(others[:_MOST_NAMED]) + f" and {len(others) - _MOST_NAMED} more" * (len(others) > _MOST_NAMED)
-        found = f"cannot be told from {named}" if others else status.replace("weak", "not pinned down")
-        rows.append([name + f" ({unit})" * bool(unit), found, before, value, f"{low} to {high}"])
-    return Table(["term", "in this data", "before", "after", "95% interval"], rows, "On top of the built-in terms", 2)
+        rows.append([heading, _finding(status, others), before, value, f"{low} to {high}"])
+    headings = ["term", "in this data", "before", "after", "95% interval"]
+    return Table(headings, rows, "On top of the built-in terms", text_columns=2)
+
+
+def _finding(status: str, confused_with: list[str]) -> str:
+    if not confused_with:
+        return "not pinned down" if status == "weak" else status
+    named = ", ".join(confused_with[:_MOST_NAMED])
+    if len(confused_with) > _MOST_NAMED:
+        named += f" and {len(confused_with) - _MOST_NAMED} more"
+    return f"cannot be told from {named}"

@@ -1,4 +1,4 @@
-"""What `jaxsim validate` and `jaxsim verdict` say."""
+"""The reports of `jaxsim validate` and `jaxsim verdict`."""
 
 import functools
 import json
@@ -6,7 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from jaxsim.fit.validation import STATISTICS, Validation, Verdict
+from jaxsim.fit.observation import ITERATION_TIME, STATISTICS, first_and_count
+from jaxsim.fit.prediction.comparison import mean_error_percent
+from jaxsim.fit.validation import Validation
+from jaxsim.fit.validation.verdicts import Verdict
 from jaxsim.report import validation_plots as plots
 from jaxsim.report.document import Block, Headline, Plot, Report, Table
 
@@ -16,16 +19,25 @@ _FEW_CELLS = 3  # With more, the terminal shows only means and p99s.
 
 
 def records(table: pd.DataFrame) -> list[dict[str, Any]]:
-    """For JSON, where what is missing is null."""
+    """The rows as JSON objects, in which a missing value is null."""
     return json.loads(table.to_json(orient="records", double_precision=15))
 
 
 def label(metric: str) -> str:
+    """A statistic's name in words, such as "p99 TTFT" for p99_ttft_ms."""
     rank, _, latency = metric.removesuffix("_ms").partition("_")
     return f"{rank} {latency.upper().replace('E2EL', 'E2E')}" if metric.endswith("_ms") else metric
 
 
 def validation_report(validation: Validation) -> Report:
+    """The tables, page and JSON of `jaxsim validate`.
+
+    Args:
+        validation: What `validate` returned.
+
+    Returns:
+        A report of the bias in each cell, the errors over tables' rows, and what was not predicted.
+    """
     summary, cells, rows = _summary(validation), validation.cells, validation.rows
     blocks: list[Block] = []
     if summary["mean_abs_error_percent"] is not None:
@@ -49,15 +61,14 @@ def validation_report(validation: Validation) -> Report:
         caption = "Each trial has its own curves. A summary's measured percentiles are dots."
         blocks.append(Plot(f"Latencies in {cell}", functools.partial(plots.cdfs, trials, validation.rows), caption))
     for reason, ids in list(rows[rows.predicted.isna()].groupby("reason", sort=False).id)[:_MOST_LISTED]:
-        others = f" and {ids.nunique() - 1:,} more" * (ids.nunique() > 1)
-        blocks.append(f"Not predicted, {len(ids):,} values of {ids.iloc[0]}{others}: {reason}")
+        blocks.append(f"Not predicted, {len(ids):,} values of {first_and_count(ids.unique().tolist())}: {reason}")
     blocks += [f"Note: {note}" for note in validation.notes]
     return Report(f"{summary['predicted']:,} of {summary['values']:,} measured values predicted", blocks, summary)
 
 
 def _headline_rows(scored: pd.DataFrame) -> pd.DataFrame:
-    """Not the throughputs and spreads that a benchmark's result also holds, unless there is nothing else."""
-    chosen = scored[scored.metric.isin([*STATISTICS, "iteration_s"])]
+    """The rows of latencies and iteration times; a result's throughputs and spreads only if there is nothing else."""
+    chosen = scored[scored.metric.isin([*STATISTICS, ITERATION_TIME])]
     return chosen if len(chosen) else scored
 
 
@@ -74,7 +85,7 @@ def _summary(validation: Validation) -> dict[str, Any]:
                 "diagnostic": cell["diagnostic"],
                 "p99_queue_wait_s": cell["p99_queue_wait_s"],
                 "queue_wait": "measured" if cell["measured"] else "simulated",
-                "mean_abs_error_percent": float(_headline_rows(own).error_percent.abs().mean()),
+                "mean_abs_error_percent": mean_error_percent(_headline_rows(own)),
                 "bias": {
                     metric: each | {"trials_percent": by_trial[metric]}
                     for metric, each in zip(bias.index, records(bias), strict=True)
@@ -85,7 +96,7 @@ def _summary(validation: Validation) -> dict[str, Any]:
     return {
         "values": len(rows),
         "predicted": int(rows.predicted.notna().sum()),
-        "mean_abs_error_percent": float(_headline_rows(scored).error_percent.abs().mean()) if len(scored) else None,
+        "mean_abs_error_percent": mean_error_percent(_headline_rows(scored)),
         "errors": dict(zip(errors.index, records(errors), strict=True)),
         "cells": cells,
         "rows": records(rows),
@@ -104,25 +115,36 @@ def _cell_table(validation: Validation, cell: str, summary: dict[str, Any], page
     for metric, (measured, predicted) in zip(means.index, means.to_numpy(), strict=True):
         bias = validation.bias.loc[cell].loc[metric]
         rows.append([label(metric), f"{measured:,.1f}", f"{predicted:,.1f}", f"{bias.bias_percent:+z.1f}"])
-        rows[-1] += [_interval(bias)] * (trials > 1)
+        if trials > 1:
+            rows[-1].append(_interval(bias))
     title = (
-        f"{cell}: {trials} trial{'s' * (trials > 1)}, mean absolute error {summary['mean_abs_error_percent']:.2f}%, "
+        f"{cell}: {trials} {'trial' if trials == 1 else 'trials'}, "
+        f"mean absolute error {summary['mean_abs_error_percent']:.2f}%, "
         f"{summary['queue_wait']} p99 queue wait {summary['p99_queue_wait_s']:.2f} s"
-    ) + " (diagnostic)" * summary["diagnostic"]
-    headings = ["ms", "measured", "predicted", "bias %", *["95% over trials"] * (trials > 1)]
-    return Table(headings, rows, title, page_only=page_only)
+    )
+    headings = ["ms", "measured", "predicted", "bias %"]
+    if trials > 1:
+        headings.append("95% over trials")
+    return Table(headings, rows, _marked(title, summary["diagnostic"]), page_only=page_only)
+
+
+def _marked(text: str, is_diagnostic: bool) -> str:
+    return f"{text} (diagnostic)" if is_diagnostic else text
+
+
+def _with_margin(bias: Any) -> str:
+    text = f"{bias.bias_percent:+z.1f}"
+    return text if bias.trials == 1 else f"{text} ±{bias.high_percent - bias.bias_percent:.1f}"
 
 
 def _matrix(validation: Validation) -> Table:
+    """The bias of the means and p99s, with a row for each cell."""
     measured = set(validation.bias.index.get_level_values("metric"))
     metrics = [name for name in STATISTICS if name.startswith(("mean", "p99")) and name in measured]
     rows = []
     for cell, trials, diagnostic in validation.cells[["trials", "diagnostic"]].itertuples():
-        texts = {
-            bias.Index: f"{bias.bias_percent:+z.1f}" + f" ±{bias.high_percent - bias.bias_percent:.1f}" * (trials > 1)
-            for bias in validation.bias.loc[cell].itertuples()
-        }
-        rows.append([cell + " (diagnostic)" * diagnostic, str(trials), *(texts.get(name, "") for name in metrics)])
+        texts = {bias.Index: _with_margin(bias) for bias in validation.bias.loc[cell].itertuples()}
+        rows.append([_marked(cell, diagnostic), str(trials), *(texts.get(name, "") for name in metrics)])
     return Table(["cell", "trials", *map(label, metrics)], rows, "Bias in %, with its 95% interval over trials")
 
 
@@ -144,6 +166,14 @@ def _worst_table(scored: pd.DataFrame) -> Table:
 
 
 def verdict_report(verdict: Verdict) -> Report:
+    """The tables, page and JSON of `jaxsim verdict`.
+
+    Args:
+        verdict: What `verdict` returned.
+
+    Returns:
+        A report of every check, with those that failed first.
+    """
     checks, cells = verdict.checks, verdict.baseline.cells
     summary = {
         "passed": verdict.passed,
@@ -160,7 +190,7 @@ def verdict_report(verdict: Verdict) -> Report:
             for cell, metric, rule, *numbers in chosen[["cell", "metric", "rule", *columns]].itertuples(index=False)
         ]
         headings = ["cell", "statistic", "rule", "baseline %", "candidate %", "gain", "needs"]
-        return [Table(headings, rows, title, 3, page_only)] * bool(rows)
+        return [Table(headings, rows, title, text_columns=3, page_only=page_only)] if rows else []
 
     blocks = [
         *table(checks[~checks.passed], "Failed"),

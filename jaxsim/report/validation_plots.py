@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from jaxsim.fit.validation.run import LATENCIES, LATENCY_KEY
-from jaxsim.fit.validation.validation import Distributions
+from jaxsim.fit.observation import LATENCIES, LATENCY_KEY
+from jaxsim.fit.validation import Distributions
 from jaxsim.report import charts
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ _SHARES = np.linspace(0, 1, 401)
 
 
 def cdfs(trials: Sequence[Distributions], rows: pd.DataFrame) -> "Figure":
+    """Each latency's distribution in each trial. A summary's percentiles, from `rows`, are dots."""
     figure, panels = charts.panels(len(LATENCIES), sharey=True)
     summaries = rows[rows.id.isin([trial.id for trial in trials if trial.measured_s is None])]
     for axes, latency in zip(panels, LATENCIES, strict=True):
@@ -44,7 +45,7 @@ def cdfs(trials: Sequence[Distributions], rows: pd.DataFrame) -> "Figure":
 
 
 def parity(rows: pd.DataFrame, columns: Mapping[str, str]) -> "Figure":
-    """A panel for each kind of latency, and in it a series for each of `columns`, by its label."""
+    """Predicted against measured: a panel for each kind of latency, with a series for each label in `columns`."""
     kinds = rows.metric.str.replace(r"^[a-z0-9.]+_(?=\w+_ms$)", "", regex=True)
     figure, panels = charts.panels(kinds.nunique(), columns=3, height=3.6, width=min(10.0, 4.5 * kinds.nunique()))
     for axes, (kind, own) in zip(panels, rows.groupby(kinds, sort=False), strict=True):
@@ -55,6 +56,7 @@ def parity(rows: pd.DataFrame, columns: Mapping[str, str]) -> "Figure":
 
 
 def shifts(checks: pd.DataFrame) -> "Figure":
+    """The candidate's absolute bias against the baseline's, for each check of a verdict."""
     figure, (axes,) = charts.panels(height=4.0, width=6.0)
     for passed, label, color in ((True, "holds", charts.COLORS[0]), (False, "fails", charts.COLORS[3])):
         own = checks[checks.passed == passed]

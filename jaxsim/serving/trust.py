@@ -1,10 +1,10 @@
-"""How far to trust a simulation, by what the shipped calibration missed on benchmarks that it had not seen."""
+"""The error to expect of a simulation, from the shipped calibration's errors on benchmarks that it had not seen."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsim.costs.servers import MEASURED_KERNELS, ErrorSpread, server_fit
+from jaxsim.costs.servers import MEASURED_KERNELS, SHORTEST_LENGTH_SHARE, ErrorSpread, server_fit
 from jaxsim.serving.deployment import Deployment
 from jaxsim.serving.disaggregation import Disaggregated
 from jaxsim.serving.overload import Saturation, latency_factors, saturation
@@ -13,16 +13,25 @@ from jaxsim.step.notes import is_scaled
 
 _LABELS = {"mean_tpot_ms": "mean TPOT", "mean_ttft_ms": "mean TTFT"}
 _RANGED = ["mean_ttft_ms", "p99_ttft_ms", "mean_tpot_ms"]
-_FEW_HITS = 0.01
-_SHORTEST_SHARE = 0.8  # Of a benchmark's nominal length.
+_FEW_HITS = 0.01  # A prefix cache hit rate up to this is like the benchmarks' none.
 
 
 class ExpectedError(NamedTuple):
-    left_out: str | None  # Of each fold: a "deployment", or a whole "model". None if no fold is like this run.
-    errors: dict[str, ErrorSpread]  # By key of the summary.
-    outside: list[str]  # How this run differs from every benchmark.
+    """The error to expect of a simulation, as `expected_error` returns it.
+
+    Attributes:
+        left_out: What the cross-validation held out: each "deployment", or each whole "model" if this one was never
+            measured. None if the costs are not the cross-validated ones.
+        errors: The median and p90 error in percent, under mean_ttft_ms and mean_tpot_ms. Empty if `left_out` is None.
+        outside: Each way in which this run differs from every benchmark.
+    """
+
+    left_out: str | None
+    errors: dict[str, ErrorSpread]
+    outside: list[str]
 
     def sentences(self, is_near_saturation: bool = False) -> list[str]:
+        """What a report says of it."""
         if self.left_out is None:
             return [f"Expected error: not cross-validated for {self.outside[0]}. jaxsim validate measures it on a run."]
         errors = ", ".join(
@@ -37,28 +46,36 @@ class ExpectedError(NamedTuple):
         return lines
 
     def to_json(self) -> dict[str, Any]:
+        """As `expected_error` in the output of `--json`."""
         errors = {metric: spread._asdict() for metric, spread in self.errors.items()}
         return {"left_out": self.left_out, **errors, "outside": self.outside}
 
 
 class LatencyRange(NamedTuple):
-    """What the latencies would be if every step were so much shorter or longer."""
+    """What the latencies would be if every step were shorter or longer by `step_error_percent`."""
 
     step_error_percent: float
     latencies_ms: dict[str, tuple[float, float]]  # The least and the most, by key of the summary.
 
 
 class Assessment(NamedTuple):
+    """How far to trust one run: its expected error, and how near it is to overload."""
+
     expected: ExpectedError
     saturation: Saturation
     ranges: dict[str, LatencyRange]  # At the step's "median" and "p90" error. Empty unless that could overload it.
 
 
 def expected_error(deployment: Deployment | Disaggregated, result: Result | None = None) -> ExpectedError:
-    """The cross-validated error of mean TTFT and TPOT.
+    """The error to expect in mean TTFT and TPOT, from cross-validation on benchmarks of real servers.
 
-    With a `result`, its load is checked against the benchmarks'. Near saturation, the errors are those that the step's
-    own error implies, which takes a few more simulations.
+    Args:
+        deployment: From `deploy` or `disaggregate`.
+        result: Its simulation, whose load is then checked against the benchmarks'. Near saturation, the errors are
+            those that the step's own error implies, which takes a few more simulations. By default None.
+
+    Returns:
+        The median and p90 errors, and what about this run was never measured.
     """
     if result is None or np.ndim(result.summary["completed"]):
         return _cross_validated(deployment, result)
@@ -66,7 +83,7 @@ def expected_error(deployment: Deployment | Disaggregated, result: Result | None
 
 
 def assess(deployment: Deployment | Disaggregated, result: Result) -> Assessment:
-    """How far to trust one run."""
+    """Find one run's expected error and saturation, and near saturation the range of its latencies."""
     expected, load = _cross_validated(deployment, result), saturation(deployment, result)
     # A closed loop's TPOT is its step. Costs that were never cross-validated are taken to be as good as the best.
     step_errors = (expected.errors or server_fit().errors["deployment"])["mean_tpot_ms"]
@@ -98,20 +115,23 @@ def _cross_validated(deployment: Deployment | Disaggregated, result: Result | No
         if any(term != shipped[name] for name, term in vars(pool.calibration).items()):
             return ExpectedError(None, {}, ["a calibration of your own"])
     left_out = "deployment" if pools[0].model.name in fit.measured["model"] else "model"
-    outside = [phrase for pool in pools for phrase in _of_deployment(pool)]
-    outside += ["separate prefill and decode pools"] * (len(pools) > 1)
-    outside += [] if result is None else _of_load(result)
+    outside = [phrase for pool in pools for phrase in _unmeasured_settings(pool)]
+    if len(pools) > 1:
+        outside.append("separate prefill and decode pools")
+    if result is not None:
+        outside += _unmeasured_load(result)
     return ExpectedError(left_out, fit.errors[left_out], list(dict.fromkeys(outside)))
 
 
-def _of_deployment(pool: Deployment) -> list[str]:
+def _unmeasured_settings(pool: Deployment) -> list[str]:
+    """A phrase for each way in which the pool differs from every benchmark."""
     fit, model, gpu, split = server_fit(), pool.model, pool.hardware.gpu, pool.parallelism
     groups, precision = pool.shard.server_groups, model.expert_precision if model.experts else model.precision
     kind = f"{precision} {'experts' if model.experts else 'dense layers'}"
     links = {"hb_bandwidth": gpu.link_bandwidth_bytes_per_s, "hb_latency": gpu.link_latency_s}
     differs = {
         f"{gpu.name} (measured: {', '.join(fit.measured['gpu'])})": gpu.name not in fit.measured["gpu"],
-        f"{kind} on this GPU": MEASURED_KERNELS in groups and groups[-1] not in fit.measured["kernels"],
+        f"{kind} on this GPU": MEASURED_KERNELS.name in groups and groups[-1] not in fit.measured["kernels"],
         "changed GPU speeds": gpu.name in fit.measured["gpu"] and is_scaled(pool.shard),
         "changed links": split.gpus > 1 and any(pool.numbers[name] != rate for name, rate in links.items()),
         "an engine across HB domains": split.gpus > pool.fabric.hb_domain_size,
@@ -122,14 +142,17 @@ def _of_deployment(pool: Deployment) -> list[str]:
     return [phrase for phrase, applies in differs.items() if applies] + _out_of_range(degrees)
 
 
-def _of_load(result: Result) -> list[str]:
+def _unmeasured_load(result: Result) -> list[str]:
+    """A phrase for each way in which the run's load differs from every benchmark's."""
     sizes = {
         "input_len": round(float(np.mean(np.asarray(result.prompt_tokens)))),
         "output_len": round(float(np.mean(np.asarray(result.output_tokens)))),
         "max_concurrency": int(np.max(result.largest.sequences)),
     }
-    hits = np.max(result.summary["prefix_cache_hit_rate"]) > _FEW_HITS
-    return _out_of_range(sizes) + ["cached prefixes"] * bool(hits)
+    phrases = _out_of_range(sizes)
+    if np.max(result.summary["prefix_cache_hit_rate"]) > _FEW_HITS:
+        phrases.append("cached prefixes")
+    return phrases
 
 
 def _out_of_range(sizes: dict[str, int]) -> list[str]:
@@ -137,7 +160,7 @@ def _out_of_range(sizes: dict[str, int]) -> list[str]:
     phrases = []
     for name, size in sizes.items():
         low, high = server_fit().measured[name]
-        if not low * (_SHORTEST_SHARE if name.endswith("_len") else 1) <= size <= high:
+        if not low * (SHORTEST_LENGTH_SHARE if name.endswith("_len") else 1) <= size <= high:
             span = f"{low:,} to {high:,}" if high > low else f"{low:,}"
             phrases.append(f"{labels.get(name, name)} {size:,} (measured: {span})")
     return phrases

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxsim.errors import InputError
-from jaxsim.fit.validation.run import LATENCY_KEY, STATISTICS, Measurement, Requests, Run, statistics_ms
-from jaxsim.fit.validation.settings import refusal_of, settings_in, text_in
+from jaxsim.fit.observation import LATENCY_KEY, STATISTICS, Measurement, Observation, Requests, statistics_ms
+from jaxsim.fit.readers.settings import refusal_of, settings_in, text_in
 from jaxsim.workload import Workload, generate
 from jaxsim.workload.bench import BenchResult, bench_workload, has_arrivals
 
@@ -20,22 +20,20 @@ def is_bench_result(record: dict[str, Any]) -> bool:
     return any(key in record for key in ("completed", "total_input_tokens", "input_lens", "model_id"))
 
 
-def bench_run(result: BenchResult, name: str, source: str, range_ratio: float = 0.0) -> Run:
-    """`range_ratio` spreads the lengths of a result that gives only their totals."""
+def read_bench_result(result: BenchResult, name: str, source: str, range_ratio: float = 0.0) -> Observation:
+    """Read one result, as the run `name`. Errors name `source`; `range_ratio` spreads lengths known only in total."""
     names = {"model": text_in(result, "model_id", source), "gpu": text_in(result, "gpu", source)}
     settings = settings_in(result, source) | {key: value for key, value in names.items() if value}
-    rate, burstiness, places = (
-        _number(result, key, source, default)
-        for key, default in (("request_rate", None), ("burstiness", 1.0), ("max_concurrency", 0.0))
-    )
+    rate, burstiness = _number(result, "request_rate", source), _number(result, "burstiness", source, 1.0)
+    max_concurrency = _number(result, "max_concurrency", source, 0.0)
     notes, refusal, requests = [], refusal_of(result), None
     if "input_lens" in result:
         workload = bench_workload(result, source)
         requests = _requests(result, np.asarray(workload.output_tokens), source)
         failed = int(np.count_nonzero(np.asarray(workload.output_tokens) == 0))
     else:
-        workload = _drawn_workload(result, source, rate, burstiness, places, range_ratio)
-        failed = int(_number(result, "num_prompts", source, len(workload))) - len(workload)
+        workload = _drawn_workload(result, source, rate, burstiness, max_concurrency, range_ratio)
+        failed = int(_number(result, "num_prompts", source, float(len(workload)))) - len(workload)
         spread = f"within {range_ratio:.0%} of" if range_ratio else "equal to"
         notes.append(
             f"Only totals were saved, so lengths are taken as {spread} their means. If they varied otherwise, "
@@ -46,13 +44,26 @@ def bench_run(result: BenchResult, name: str, source: str, range_ratio: float = 
     knows_arrivals = has_arrivals(result) or rate == math.inf
     if not knows_arrivals:
         notes.append("Send times were not saved, so they are drawn at the run's rate. Tails depend on the draw.")
-        if result.get("ramp_up_strategy"):
-            refusal = (
-                refusal or "A rate that ramps up is modelled only from its start_times. Measure with --save-detailed."
-            )
+        if result.get("ramp_up_strategy") and not refusal:
+            refusal = "A rate that ramps up is modelled only from its start_times. Measure with --save-detailed."
+    is_paired = requests is not None and knows_arrivals and result.get("start_times") is not None
+    return Observation(
+        name,
+        settings,
+        workload,
+        group=(len(workload) + failed, rate, burstiness, max_concurrency),
+        measured=Measurement(_statistics(result, workload, requests, source), requests, is_paired),
+        cell=text_in(result, "cell", source),
+        notes=tuple(notes),
+        refusal=refusal,
+        gpus=int(_number(result, "num_gpus", source, 0.0)) or None,
+    )
 
+
+def _statistics(result: BenchResult, workload: Workload, requests: Requests | None, source: str) -> dict[str, float]:
+    """Those that the result states, and those that follow from its lists."""
     listed = {} if requests is None else statistics_ms(requests.samples_s(), [*STATISTICS, *result])
-    statistics = {}
+    statistics = dict(listed)
     for key in result:
         if key in _TOTALS or LATENCY_KEY.fullmatch(key):
             if (value := _number(result, key, source, 0.0)) < 0:
@@ -60,17 +71,15 @@ def bench_run(result: BenchResult, name: str, source: str, range_ratio: float = 
             if value > 0:  # vLLM writes 0 for a statistic of no samples.
                 statistics[key] = value
     # Old versions count a request that gave no token as completed, with a TTFT of 0.
-    counts_empty = _number(result, "completed", source, 0.0) > np.count_nonzero(workload.output_tokens)
-    statistics = listed | statistics | (listed if counts_empty else {})
+    if _number(result, "completed", source, 0.0) > np.count_nonzero(workload.output_tokens):
+        statistics |= listed
     if not statistics:
         raise InputError(f"{source} has no measured latency or throughput, such as mean_ttft_ms. Leave it out.")
-    is_paired = requests is not None and knows_arrivals and result.get("start_times") is not None
-    measured, load = Measurement(statistics, requests, is_paired), (len(workload) + failed, rate, burstiness, places)
-    gpus = int(_number(result, "num_gpus", source, 0.0)) or None
-    return Run(name, settings, workload, load, measured, text_in(result, "cell", source), tuple(notes), refusal, gpus)
+    return statistics
 
 
 def _number(result: BenchResult, key: str, source: str, default: float | None = None) -> float:
+    """The entry as a number. Without a `default`, it is required."""
     value = default if result.get(key) is None else result[key]
     try:
         number = float(value)  # type: ignore[arg-type]
@@ -82,15 +91,16 @@ def _number(result: BenchResult, key: str, source: str, default: float | None = 
 
 
 def _drawn_workload(
-    result: BenchResult, source: str, rate: float, burstiness: float, places: float, range_ratio: float
+    result: BenchResult, source: str, rate: float, burstiness: float, max_concurrency: float, range_ratio: float
 ) -> Workload:
+    """Requests whose lengths sum to the result's totals, sent at its rate."""
     keys = ("completed", "total_input_tokens", "total_output_tokens")
     count, inputs, outputs = (int(_number(result, key, source)) for key in keys)
     if not 0 < count <= min(inputs, outputs):
         raise InputError(f"{source}: completed must be at least 1, and the totals of tokens at least that.")
     try:
         means = round(inputs / count), round(outputs / count)
-        workload = generate(count, *means, rate, burstiness, range_ratio, max_concurrency=int(places) or None)
+        workload = generate(count, *means, rate, burstiness, range_ratio, max_concurrency=int(max_concurrency) or None)
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
     prompt_tokens, output_tokens = _scaled(workload.prompt_tokens, inputs), _scaled(workload.output_tokens, outputs)
@@ -98,13 +108,14 @@ def _drawn_workload(
 
 
 def _scaled(lengths: Any, total: int) -> Int[np.ndarray, " n"]:
-    """Whole lengths of at least 1, in proportion, that sum to `total`."""
+    """Whole lengths of at least 1, in proportion to `lengths`, that sum to `total`."""
     beyond_one = np.cumsum(lengths - 1 + 1e-9)
     ends = np.rint(beyond_one / beyond_one[-1] * (total - len(lengths)))
     return (1 + np.diff(ends, prepend=0)).astype(lengths.dtype)
 
 
 def _requests(result: BenchResult, output_tokens: Int[np.ndarray, " n"], source: str) -> Requests | None:
+    """Each request's times, if the result lists them."""
     if "ttfts" not in result or "itls" not in result:
         return None
     try:

@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxsim.errors import InputError
 from jaxsim.files import read_json, read_json_objects
-from jaxsim.fit.validation.run import Measurement, Requests, Run
-from jaxsim.fit.validation.settings import records_layout, refusal_of, settings_in, text_in
+from jaxsim.fit.observation import Measurement, Observation, Requests
+from jaxsim.fit.readers.settings import records_layout, refusal_of, settings_in, text_in
 from jaxsim.workload import Workload, read_trace
 from jaxsim.workload.trace_columns import TICKS_PER_S
 from jaxsim.workload.trace_table import UnknownTimeUnitError
@@ -20,11 +20,12 @@ from jaxsim.workload.trace_table import UnknownTimeUnitError
 FILES = ("meta.json", "trace.jsonl", "requests.jsonl")
 _TIMES = ("arrival_time", "queued_ts", "scheduled_ts", "first_token_ts", "last_token_ts")
 _LAST_NUMBER = re.compile(r"(?:.*\D)?(\d{1,12})", re.DOTALL)
-_SEND_SLACK = 10  # Far more than a client lags by, and far less than lies between two units.
+_SEND_SLACK = 10  # A factor: far more than a client lags by, and far less than lies between two units.
 _LONGEST_TTFT_S = 86_400
 
 
-def read_run_folder(folder: Path, name: str) -> Run:
+def read_run_folder(folder: Path, name: str) -> Observation:
+    """Read the folder, as the run `name`."""
     meta_path, trace_path, requests_path = (folder / file for file in FILES)
     meta, source = read_json(meta_path, "a run's settings"), str(meta_path)
     engine, cache = _section(meta, source, "engine_kwargs"), _section(meta, source, "kv_cache")
@@ -45,11 +46,20 @@ def read_run_folder(folder: Path, name: str) -> Run:
             f"{finished:,} of the trace's {len(workload):,} requests have a finish time. All are simulated, and each "
             "statistic is over the requests that have it measured.",
         )
-    measured, cell = Measurement.of(requests), text_in(meta, "cell", source)
-    return Run(name, settings, workload, (digest.hexdigest(),), measured, cell, notes, refusal_of(meta | record))
+    return Observation(
+        name,
+        settings,
+        workload,
+        group=digest.hexdigest(),
+        measured=Measurement.of(requests),
+        cell=text_in(meta, "cell", source),
+        notes=notes,
+        refusal=refusal_of(meta | record),
+    )
 
 
 def _section(document: Any, source: str, *keys: str) -> dict[str, Any]:
+    """The object under these keys, without its nulls; empty if it is absent."""
     for key in (*keys, None):
         if not isinstance(document, dict):
             raise InputError(f"{source} must be a JSON object, and so must its {'.'.join(keys)}.")
@@ -59,7 +69,7 @@ def _section(document: Any, source: str, *keys: str) -> dict[str, Any]:
 
 
 def _read_load(trace_path: Path, requests_path: Path) -> tuple[Workload, Requests]:
-    """Where the trace leaves its unit of time open, the times at which its requests were sent settle it."""
+    """Read the trace and the requests' times. If the trace leaves its unit of time open, the send times settle it."""
     try:
         workload = read_trace(trace_path)
     except UnknownTimeUnitError:
@@ -79,6 +89,7 @@ def _read_load(trace_path: Path, requests_path: Path) -> tuple[Workload, Request
 
 
 def _read_requests(path: Path, workload: Workload) -> Requests:
+    """Read each request's times onto the engine's clock, and check them against the trace and one another."""
     lengths = {"input_toks": np.asarray(workload.prompt_tokens), "output_toks": np.asarray(workload.output_tokens)}
     times_s, lines = np.full((len(workload), len(_TIMES)), np.nan), np.zeros(len(workload), int)
     for line, row in read_json_objects(path, "a run's measured requests"):

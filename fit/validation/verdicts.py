@@ -11,39 +11,48 @@ import pandas as pd
 
 from jaxsim.costs import Costs
 from jaxsim.errors import InputError
-from jaxsim.fit.validation.predict import validate
-from jaxsim.fit.validation.sources import Sources, read_measured
-from jaxsim.fit.validation.validation import Validation
+from jaxsim.fit.readers import Sources, read_observations
+from jaxsim.fit.validation import Validation, validate
 from jaxsim.specs import Gpu
 from jaxsim.specs.names import suggest
 
 IMPROVE = ("mean_ttft_ms", "p99_ttft_ms")
 GUARD = ("m*_ttft_ms", "p*_ttft_ms", "m*_e2el_ms", "p*_e2el_ms")  # Means, medians and percentiles.
 
-Pricing = str | Path | Costs | Gpu
+CostsOrGpu = str | Path | Costs | Gpu
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Verdict:
-    # A row for each rule applied: `cell`, `metric`, `rule` (improve or guard), `baseline_percent`, `candidate_percent`,
-    # `gain_points` (the fall in absolute bias), `least_gain_points` and `passed`. A missing prediction fails.
+    """The judgement of a change of costs, as `verdict` returns it.
+
+    Attributes:
+        checks: A row for each rule applied: `cell`, `metric`, `rule` (improve or guard), the biases
+            `baseline_percent` and `candidate_percent`, `gain_points` (the fall in absolute bias), `least_gain_points`
+            and `passed`. A missing prediction fails.
+        baseline: The validation of the costs in use.
+        candidate: The validation of those that would replace them.
+    """
+
     checks: pd.DataFrame
     baseline: Validation
     candidate: Validation
 
     @property
     def passed(self) -> bool:
+        """Whether every check holds."""
         return bool(self.checks.passed.all())
 
     @property
     def failing_cells(self) -> list[str]:
+        """The cells in which a check fails."""
         return self.checks.cell[~self.checks.passed].unique().tolist()
 
 
 def verdict(
     measured: Sources,
-    baseline: Pricing,
-    candidate: Pricing,
+    baseline: CostsOrGpu,
+    candidate: CostsOrGpu,
     targets: str | Sequence[str] = (),
     *,
     improve: str | Sequence[str] = IMPROVE,
@@ -54,16 +63,32 @@ def verdict(
     range_ratio: float = 0.0,
     **settings: Any,
 ) -> Verdict:
-    """In the `targets`, each statistic to `improve` must lose that much absolute bias; nowhere may one of `guard` gain
-    more than `worsen_by_points`. Names of cells and statistics may have wildcards.
+    """Judge whether new costs improve the target cells without making any cell worse.
 
-    `baseline` and `candidate` are each a cost file or a GPU. `settings` are those of `validate`.
+    Names of cells and of statistics may have wildcards. Judge a calibration on other runs than it was fitted to.
+
+    Args:
+        measured: The measurements, as for `validate`.
+        baseline: The costs in use: a cost file or `Costs`, or a GPU for its built-in ones.
+        candidate: The costs that would replace them, in the same forms.
+        targets: The cells that must improve. By default none.
+        improve: The statistics that must improve in each target. By default mean_ttft_ms and p99_ttft_ms.
+        improve_by_points: By how many percentage points their absolute bias must fall. By default 5.
+        guard: The statistics that may not worsen in any cell. By default, those of TTFT and end-to-end latency.
+        worsen_by_points: By how many percentage points their absolute bias may rise. By default 5.
+        ignore_diagnostic: Whether to leave the diagnostic cells, which have long queues, unguarded. By default False.
+        range_ratio: For a result that has only totals, the fraction by which lengths vary around their means.
+            By default 0.
+        **settings: `diagnostic_queue_wait_s`, `progress` and the settings that `help(jaxsim.validate)` describes.
+
+    Returns:
+        Every check, and whether all of them passed.
     """
     for name, points in (("improvement", improve_by_points), ("worsening", worsen_by_points)):
         if not 0 <= points < math.inf:
             raise InputError(f"The {name} is {points} points; give a finite number of at least 0.")
-    read = read_measured(measured, range_ratio)
-    before, after = (validate(read, **_pricing(each), **settings) for each in (baseline, candidate))
+    observations = read_observations(measured, range_ratio)
+    before, after = (validate(observations, **_costs_argument(each), **settings) for each in (baseline, candidate))
     rows = before.rows[before.rows.measured > 0]
     table = rows[["cell", "metric"]].drop_duplicates()
     for name, validation in (("baseline", before), ("candidate", after)):
@@ -71,11 +96,12 @@ def verdict(
     table["gain_points"] = table.baseline_percent.abs() - table.candidate_percent.abs()
 
     aimed = table[_matches(table.cell, targets, "--target", "Cells")]
-    improved = [_improved(rows, _listed(improve), str(cell)) for cell, rows in aimed.groupby("cell", sort=False)]
-    # What the baseline cannot predict cannot get worse.
-    guarded = table[_matches(table.metric, guard, "--guard", "Measured", guard == GUARD)].dropna(
-        subset="baseline_percent"
-    )
+    improved = [
+        own[_matches(own.metric, improve, f"In {cell}, --improve", "Measured")]
+        for cell, own in aimed.groupby("cell", sort=False)
+    ]
+    guarded = table[_matches(table.metric, guard, "--guard", "Measured", may_miss=guard == GUARD)]
+    guarded = guarded.dropna(subset="baseline_percent")  # What the baseline cannot predict cannot get worse.
     if ignore_diagnostic:
         guarded = guarded[~guarded.cell.isin(before.cells.index[before.cells.diagnostic])]
     rules = [each.assign(rule="improve", least_gain_points=improve_by_points) for each in improved]
@@ -88,27 +114,21 @@ def verdict(
     return Verdict(checks.assign(passed=checks.gain_points >= checks.least_gain_points), before, after)
 
 
-def _pricing(given: Pricing) -> dict[str, Any]:
+def _costs_argument(given: CostsOrGpu) -> dict[str, Any]:
+    """As `costs` or as `gpu`, whichever it is."""
     if isinstance(given, Costs | Gpu):
         return {"costs" if isinstance(given, Costs) else "gpu": given}
     path = Path(given)
     return {"costs" if path.suffix != ".toml" and (path.suffix or path.is_file()) else "gpu": given}
 
 
-def _listed(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
 def _matches(
     names: pd.Series, patterns: str | Sequence[str], option: str, label: str, may_miss: bool = False
 ) -> pd.Series:
+    """Which of `names` match a pattern. Unless it `may_miss`, one that matches none is an error of `option`."""
     known, chosen = names.unique().tolist(), []
-    for pattern in _listed(patterns):
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not (found := [pattern] if pattern in known else fnmatch.filter(known, pattern)) and not may_miss:
             raise InputError(f"{option} {pattern} matches nothing. {suggest(pattern, known[:50], label=label)}")
         chosen += found
     return names.isin(chosen)
-
-
-def _improved(rows: pd.DataFrame, patterns: list[str], cell: str) -> pd.DataFrame:
-    return rows[_matches(rows.metric, patterns, f"In {cell}, --improve", "Measured")]

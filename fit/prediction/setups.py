@@ -1,0 +1,94 @@
+"""An observation with the simulated system that stands for it: a deployment, or a training job."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from jaxsim.costs import Costs
+from jaxsim.errors import InputError
+from jaxsim.fit.observation import ITERATION_TIME, LATENCY_KEY, Observation, Requests, Samples, statistics_ms
+from jaxsim.fit.prediction.comparison import Prediction
+from jaxsim.serving import Deployment, Disaggregated, Failure, Result
+from jaxsim.specs import Gpu
+from jaxsim.training import Job, Layout, TrainingScale, iteration
+from jaxsim.workload import Workload
+
+
+class Overrides(NamedTuple):
+    """What the user gives in place of what was recorded."""
+
+    gpu: Gpu | None
+    costs: Costs | None  # They name their own GPU, so they never come with `gpu`.
+    settings: dict[str, Any]  # Arguments of `deploy`.
+
+    @property
+    def given_gpu(self) -> Gpu | None:
+        return self.costs.gpu if self.costs else self.gpu
+
+
+class ServingSetup(NamedTuple):
+    """A serving run or a benchmark, ready to simulate."""
+
+    observation: Observation
+    deployment: Deployment | Disaggregated  # Setups that hold the very same object share the work of pricing it.
+    workload: Workload
+
+    def prediction(self, result: Result) -> Prediction:
+        """Read the measured statistics from the simulation of this setup."""
+        if reason := self._turned_away(result):
+            return Prediction(self.observation, {}, reason)
+        wanted = self.observation.measured.statistics
+        values = statistics_ms(self.samples_s(result), wanted)
+        for name in wanted:
+            key = name.replace("p50_", "median_")
+            is_by_request = (match := LATENCY_KEY.fullmatch(name)) and match["latency"] != "itl"
+            if not is_by_request and key in result.summary:
+                values[name] = float(result.summary[key])
+        return Prediction(self.observation, values, result=result if self.observation.is_serving_run else None)
+
+    def samples_s(self, result: Result) -> Samples:
+        """The simulated latencies: of the very requests that were measured, where the two can be paired."""
+        measured = self.observation.measured
+        return Requests.of(result).samples_s(measured.requests if measured.is_paired else None)
+
+    def _turned_away(self, result: Result) -> str:
+        """Why the settings cannot have been the server's, if the simulation turns away requests that it served."""
+        requests, failure = self.observation.measured.requests, np.asarray(result.failure)
+        served = np.asarray(self.workload.output_tokens) > 0 if requests is None else ~np.isnan(requests.first_token_s)
+        if not (lost := failure[served & (failure != Failure.NONE)]).size:
+            return ""
+        return (
+            f"With these settings {len(lost):,} of the requests that were served fail as {Failure(lost[0]).reason}. "
+            "Give the server's --max-model-len, --num-gpu-blocks-override and parallel sizes."
+        )
+
+
+class TrainingSetup(NamedTuple):
+    """A training run, ready to time."""
+
+    observation: Observation
+    job: Job
+    layout: Layout
+
+    def prediction(self) -> Prediction:
+        try:
+            return Prediction(self.observation, {ITERATION_TIME: float(iteration(self.job, self.layout).time_s)})
+        except InputError as error:
+            return Prediction(self.observation, {}, str(error))
+
+    def with_scale(self, scale: TrainingScale) -> Self:
+        return self._replace(job=dataclasses.replace(self.job, scale=scale))
+
+
+class Refused(NamedTuple):
+    """An observation for which no simulated system can stand."""
+
+    observation: Observation
+    reason: str
+
+    def prediction(self) -> Prediction:
+        return Prediction(self.observation, {}, self.reason)
+
+
+Setup = ServingSetup | TrainingSetup | Refused
