@@ -24,12 +24,15 @@ WHOLE_NODES, OTHER_CLUSTER = "h100_10node_8gpu.txt", "h100_2node_8gpu.txt"
 
 
 class Nic(NamedTuple):
+    """A NIC as measured."""
+
     bytes_per_s: float  # The best that any collective sustained.
     latency_s: float
     efficiency: dict[str, float]
 
 
 def read_log(data: Path, name: str) -> pd.DataFrame:
+    """The rows of one nccl-tests log."""
     return read_nccl_tests(data / "nccl-tests" / name, Provenance([], {}, {}, []))[0].rows
 
 
@@ -44,7 +47,7 @@ def read_a100_dgx(data: Path) -> pd.DataFrame:
 
 
 def fit_nic(rows: pd.DataFrame) -> Nic:
-    """A rate for each kind and one latency, by least squares on relative error. `rows` have one GPU a node."""
+    """Fit a rate for each kind and one latency, by least squares on relative error. `rows` have one GPU a node."""
     kinds, nodes = list(rows.kind.unique()), int(rows.nodes.iloc[0])
     sent = {kind: ring_share(kind, nodes) for kind in COLLECTIVE_KINDS} | {"send_recv": 1}
     hops = dict.fromkeys(kinds, nodes - 1) | {"all_reduce": 2 * np.log2(nodes), "send_recv": 1}
@@ -56,7 +59,7 @@ def fit_nic(rows: pd.DataFrame) -> Nic:
 
 
 def measured_fabric(data: Path) -> Fabric:
-    """Of H100s, from the one-node log and the log with one GPU a node."""
+    """A fabric of H100s, fitted to the one-node log and the log with one GPU a node."""
     pack = fit_profile(data / "nccl-tests" / ONE_NODE, gpu="h100").pack
     return with_nic(make_fabric("h100", 80, pack=pack), fit_nic(read_log(data, ONE_GPU_A_NODE)))
 
@@ -66,7 +69,7 @@ def with_nic(fabric: Fabric, nic: Nic) -> Fabric:
 
 
 def errors_percent(fabric: Fabric, rows: pd.DataFrame) -> pd.Series:
-    """Signed: below 0, the model is too fast."""
+    """Each row's signed error. Below 0, the model is too fast."""
     parts = []
     for kind, part in rows.groupby("kind"):
         predicted_s = _time_s(fabric, kind, *(part[name].to_numpy(float) for name in ("bytes", "gpus", "nodes")))
@@ -82,7 +85,11 @@ def _time_s(fabric: Fabric, kind: str, tensor_bytes: jax.Array, gpus: jax.Array,
 
 
 def _cells(errors: pd.Series) -> list[str]:
-    return [str(len(errors)), f"{errors.abs().median():.1f}", f"{errors.min():+.0f} to {errors.max():+.0f}"]
+    return [str(len(errors)), f"{errors.abs().median():.1f}", _range(errors)]
+
+
+def _range(errors: pd.Series) -> str:
+    return f"{errors.min():+.0f} to {errors.max():+.0f}"
 
 
 def main() -> None:
@@ -104,7 +111,7 @@ def main() -> None:
     parts |= {"all four": rows.kind != "send_recv", "send_recv": rows.kind == "send_recv"}
     errors = {name: errors_percent(fabric, rows) for name, fabric in fabrics.items()}
     table = [[name, *(f"{each[part].abs().median():.1f}" for part in parts.values())] for name, each in errors.items()]
-    table.append(["Range, from the two logs", *(_cells(errors["From the two logs"][p])[2] for p in parts.values())])
+    table.append(["Range, from the two logs", *(_range(errors["From the two logs"][part]) for part in parts.values())])
     print_table(["80 H100s, median error %", *parts], table)
 
     table, a100, a100_rows = [], make_fabric("a100", 16), read_a100_dgx(data)

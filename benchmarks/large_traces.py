@@ -28,7 +28,10 @@ ROWS_AT_ONCE = 100_000
 
 
 def write_traces(folder: Path, requests: int) -> None:
-    """Ten requests a second. In Mooncake's, all share a first block and four share each next four, of 512 tokens."""
+    """Write the same requests, ten a second, in each format.
+
+    In Mooncake's, with blocks of 512 tokens, all share a first block, and groups of four share the next four.
+    """
     rng = np.random.default_rng(0)
     time_s = np.cumsum(rng.exponential(0.1, requests))
     prompts, outputs = rng.integers(1, 4096, requests), rng.integers(1, 400, requests)
@@ -53,13 +56,14 @@ def write_traces(folder: Path, requests: int) -> None:
 
 
 def cpu_s(read, path: Path) -> float:
+    """The CPU time of reading a file."""
     start = time.process_time()
     read(path)
     return time.process_time() - start
 
 
 def command(*arguments) -> str:
-    """Its CPU time and peak memory."""
+    """Run jaxsim in a new process, and give its CPU time and peak memory as a table's cell."""
     with subprocess.Popen([sys.executable, "-m", "jaxsim", *map(str, arguments)], stdout=subprocess.PIPE) as process:
         summary = json.load(process.stdout)
         usage = os.wait4(process.pid, 0)[2]

@@ -32,7 +32,7 @@ def every_chart(label=AWKWARD, count=20):
     figure, axes = charts.panels(5, columns=2, width=14)
     charts.bars(axes[0], {label: 1.0, "other": -2.0})
     charts.stacked_bars(axes[1], {label: {label: 1.0}, "other": {"part": 2.0}})
-    charts.parity(axes[2], {label: values}, "ms")
+    charts.parity(axes[2], {label: tuple(values)}, "ms")
     charts.front(axes[3], *values, np.arange(count) == 0, [label] * count)
     charts.heat_map(axes[4], np.eye(3), label)
     return figure

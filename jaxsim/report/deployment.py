@@ -1,4 +1,4 @@
-"""A deployment in words and keys."""
+"""Describing a deployment: in words for a report, and in keys for its JSON."""
 
 from typing import Any
 
@@ -12,7 +12,12 @@ from jaxsim.topology import FABRICS
 def identity(pool: Deployment) -> dict[str, Any]:
     """What runs where, and whether its costs come from a profile of the model, a pack or both."""
     model, shard, parallelism = pool.model, pool.shard, pool.parallelism
-    sources = ["profile"] * shard.rests_on_profile + ["pack"] * bool(shard.unmeasured)
+    hb_domain_size = float(pool.fabric.hb_domain_size)
+    sources = []
+    if shard.rests_on_profile:
+        sources.append("profile")
+    if shard.unmeasured:
+        sources.append("pack")
     return {
         "model": model.name,
         "gpu": pool.hardware.gpu.name,
@@ -24,12 +29,13 @@ def identity(pool: Deployment) -> dict[str, Any]:
         "enable_expert_parallel": parallelism.expert,
         "all2all_backend": parallelism.all2all_backend,
         "fabric": FABRICS[int(pool.fabric.kind)],
-        "hb_domain_size": int(size) if (size := float(pool.fabric.hb_domain_size)).is_integer() else size,
+        "hb_domain_size": int(hb_domain_size) if hb_domain_size.is_integer() else hb_domain_size,
         "costs": " and ".join(sources),
     }
 
 
 def settings(pool: Deployment) -> dict[str, Any]:
+    """A pool's `identity`, with its replicas, the scheduler's limits and the price of a GPU."""
     limits = "max_num_seqs", "max_num_batched_tokens", "max_model_len", "num_gpu_blocks"
     return {
         **identity(pool),
@@ -41,26 +47,35 @@ def settings(pool: Deployment) -> dict[str, Any]:
 
 
 def heading(pool: Deployment) -> str:
+    """One line that names the model, the GPU and the parallel layout."""
     split = pool.parallelism
-    parts = [
-        f"TP {split.tensor}",
-        *(f"{name} {n}" for name, n in (("PP", split.pipeline), ("DP", split.data)) if n > 1),
-    ]
-    parts += [f"EP {split.expert_gpus}"] * split.expert + [split.all2all_backend] * (split.all2all_backend != GATHERING)
-    parts += [f"{pool.replicas:,} replicas"] * (pool.replicas > 1)
+    parts = [f"TP {split.tensor}"]
+    if split.pipeline > 1:
+        parts.append(f"PP {split.pipeline}")
+    if split.data > 1:
+        parts.append(f"DP {split.data}")
+    if split.expert:
+        parts.append(f"EP {split.expert_gpus}")
+    if split.all2all_backend != GATHERING:
+        parts.append(split.all2all_backend)
+    if pool.replicas > 1:
+        parts.append(f"{pool.replicas:,} replicas")
     text = "{model} ({quantization}, KV {kv_cache_dtype}) on {gpu}, {parts}, by its {costs}"
     return text.format(**identity(pool), parts=", ".join(parts))
 
 
 def limits_line(pool: Deployment) -> str:
+    """One line with the scheduler's limits."""
     line = "Up to {max_num_seqs:,} sequences and {max_num_batched_tokens:,} tokens a step, {num_gpu_blocks:,} KV blocks"
     line += ", --max-model-len {max_model_len}"
     ranks = pool.replicas * pool.parallelism.data
-    return line.format(**settings(pool)) + f", on each of {ranks:,} ranks, routed by {pool.router.policy}" * (ranks > 1)
+    if ranks > 1:
+        line += ", on each of {ranks:,} ranks, routed by {router}"
+    return line.format(**settings(pool), ranks=ranks)
 
 
 def price_notes(deployment: Deployment | Disaggregated) -> list[str]:
-    """The figures that were assumed, or that are missing."""
+    """Notes on the prices and powers that were assumed, or that are missing."""
     notes = []
     for pool in deployment.pools:
         gpu, prices = pool.hardware.gpu, pool.prices

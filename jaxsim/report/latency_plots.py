@@ -1,4 +1,4 @@
-"""How long requests took, where that time went, and what it depends on."""
+"""Plots of how long requests took, where that time went, and what it depends on."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 _LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "e2el": "End to end"}
 # Evenly spaced, and closer in the tail, so that a curve has as many points for any number of requests.
 _FRACTIONS = np.union1d(np.linspace(0, 1, 201), 1 - np.geomspace(1e-4, 0.01, 20))
-_GROUPS = {"all": 0.0, "slowest 10%": 0.9, "slowest 1%": 0.99}
+_GROUPS = {"all": 0.0, "slowest 10%": 0.9, "slowest 1%": 0.99}  # The quantile at which each starts.
+_LOG_SCALE_RATIO = 20  # Latencies that span more than this factor get a log axis.
 _ELASTIC = {
     "mean_ttft_ms": "Mean TTFT",
     "p99_ttft_ms": "p99 TTFT",
@@ -26,10 +27,17 @@ _ELASTIC = {
 
 
 def plot_latencies(results: Result | Mapping[str, Result], slo: Slo | None = None) -> "Figure":
-    """The distributions of TTFT, TPOT and end-to-end latency, of one run or of several by name."""
-    runs = {
-        name: served_of(each) for name, each in (results if isinstance(results, Mapping) else {"": results}).items()
-    }
+    """Plot the cumulative distributions of TTFT, TPOT and end-to-end latency.
+
+    Args:
+        results: One run, as `jaxsim.simulate` returns it, or several by the name to show for each.
+        slo: Limits to mark. By default, none.
+
+    Returns:
+        A matplotlib figure.
+    """
+    by_name = results if isinstance(results, Mapping) else {"": results}
+    runs = {name: served_of(result) for name, result in by_name.items()}
     figure, panels = charts.panels(len(_LATENCIES), height=2.9, sharey=True)
     for axes, (latency, title) in zip(panels, _LATENCIES.items(), strict=True):
         for name, served in runs.items():
@@ -39,7 +47,7 @@ def plot_latencies(results: Result | Mapping[str, Result], slo: Slo | None = Non
             title += f", SLO {1e3 * float(limit_s):,g} ms"
         axes.set(title=title, xlabel="ms", ylim=(0, 102))
         low_ms, high_ms = axes.dataLim.intervalx
-        if high_ms > 20 * low_ms > 0:
+        if high_ms > _LOG_SCALE_RATIO * low_ms > 0:
             axes.set_xscale("log")
         else:
             axes.set_xlim(0, 1.05 * max(high_ms, 1e-3))
@@ -56,15 +64,26 @@ def _distribution(axes: "Axes", samples_ms: np.ndarray, label: str) -> None:
 
 
 def plot_phases(result: Result) -> "Figure":
-    """The mean time in each phase, of all requests and of the slowest."""
-    served = served_of(result).some()
+    """Plot the mean time in each phase, for all requests and for the slowest 10% and 1%.
+
+    Args:
+        result: One run, as `jaxsim.simulate` returns it.
+
+    Returns:
+        A matplotlib figure.
+    """
+    served = served_of(result).require_any()
     figure, panels = charts.panels(2, height=1.9, sharey=True)
-    for axes, (latency, end) in zip(panels, {"ttft": -1, "e2el": None}.items(), strict=True):
-        samples_ms, phases_s = served.latencies_ms(latency), list(served.phases().items())[:end]
+    for axes, latency in zip(panels, ("ttft", "e2el"), strict=True):
+        samples_ms, phases = served.latencies_ms(latency), served.phases()
+        if latency == "ttft":
+            del phases["decode"]
         rows = {}
         for group, fraction in _GROUPS.items():
             chosen = samples_ms >= np.quantile(samples_ms, fraction)
-            rows[group] = {name: 1e3 * float(np.mean(end - start, where=chosen)) for name, (start, end) in phases_s}
+            rows[group] = {
+                name: 1e3 * float(np.mean(end - start, where=chosen)) for name, (start, end) in phases.items()
+            }
         charts.stacked_bars(axes, rows, keep_empty=True)
         axes.set(title=_LATENCIES[latency], xlabel="ms")
         axes.locator_params("x", nbins=5)
@@ -73,11 +92,19 @@ def plot_phases(result: Result) -> "Figure":
 
 
 def plot_elasticities(elasticity: Mapping[str, Mapping[str, float]]) -> "Figure":
-    """Of what `jaxsim.elasticities` returns: the percent change in each statistic for 1% more of each input."""
+    """Plot the percent change in the main statistics for 1% more of each input.
+
+    Args:
+        elasticity: What `jaxsim.elasticities` returns.
+
+    Returns:
+        A matplotlib figure.
+    """
     shown = {title: elasticity[name] for name, title in _ELASTIC.items()}
     figure, panels = charts.panels(len(shown), height=0.9 + 0.25 * len(shown["Mean TTFT"]), sharey=True)
     for axes, (title, by_input) in zip(panels, shown.items(), strict=True):
-        charts.bars(axes, by_input, "+z.2f", [charts.COLORS[each < 0] for each in by_input.values()])
+        colors = [charts.ORANGE if each < 0 else charts.BLUE for each in by_input.values()]
+        charts.bars(axes, by_input, "+z.2f", colors)
         low, high = min(0.0, *by_input.values()), max(0.0, *by_input.values())
         room = 0.35 * max(high - low, 0.1)
         axes.set(title=title, xlim=(low - room * (1.3 if low < 0 else 0.1), high + 1.3 * room), xlabel="% for 1% more")

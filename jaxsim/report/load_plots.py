@@ -1,9 +1,9 @@
-"""How the load varied over time and between replicas."""
+"""Plots of how the load varied over time and between replicas."""
 
 from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxsim.report import charts
 from jaxsim.report.requests import WAITING, served_of
@@ -15,23 +15,32 @@ if TYPE_CHECKING:
 
 _INTERVALS = 300
 _MOST_BARS = 32
-_BY_REPLICA = {
+_BY_REPLICA = {  # By title: the column of `Result.replicas`, and the factor to the plot's unit.
     "Requests": ("requests", 1),
     "Busy, %": ("busy", 100),
     "Peak KV use, %": ("peak_kv_cache_usage", 100),
     "Mean TTFT, ms": ("mean_ttft_ms", 1),
 }
-_TIME_UNITS_S = {"days": 86400.0, "hours": 3600.0, "minutes": 60.0}
+_TIME_UNITS_S = {"days": 86400.0, "hours": 3600.0, "minutes": 60.0, "seconds": 1.0}
+_LEAST_UNITS = 5  # The time axis is in the largest unit of which the run lasts so many.
 
 Edges = Float[np.ndarray, " edges"]
-Samples = Float[np.ndarray, " n"]
+Samples = Float[np.ndarray, " samples"]
 
 
 def plot_timeline(result: Result) -> "Figure":
-    """The requests running and waiting, KV use and TTFT, over equal intervals of the run."""
-    served = served_of(result).some()
+    """Plot the requests running and waiting, KV use and TTFT, over equal intervals of a run.
+
+    Args:
+        result: One run, as `jaxsim.simulate` returns it.
+
+    Returns:
+        A matplotlib figure.
+    """
+    served = served_of(result).require_any()
     edges_s = np.linspace(served.arrival_s.min(), served.finish_s.max(), _INTERVALS + 1)
-    unit, unit_s = next(((name, s) for name, s in _TIME_UNITS_S.items() if edges_s[-1] > 5 * s), ("seconds", 1.0))
+    unit = next((name for name, size_s in _TIME_UNITS_S.items() if edges_s[-1] > _LEAST_UNITS * size_s), "seconds")
+    unit_s = _TIME_UNITS_S[unit]
     middles = (edges_s[:-1] + edges_s[1:]) / 2 / unit_s
     figure, (running, waiting, kv, ttft) = charts.panels(4, columns=1, height=1.45, sharex=True)
     counts = {running: np.zeros(_INTERVALS), waiting: np.zeros(_INTERVALS)}
@@ -43,10 +52,8 @@ def plot_timeline(result: Result) -> "Figure":
         axes.set_ylabel(label)
     sampled_s = np.stack([served.first_token_s, served.finish_s], axis=-1).ravel()
     used_percent = served.blocks.ravel() * (100 / int(result.usable_blocks))
-    _mean_and_peak(kv, middles, _interval_of(sampled_s, edges_s), used_percent, charts.COLORS[2])
-    _mean_and_peak(
-        ttft, middles, _interval_of(served.arrival_s, edges_s), served.latencies_ms("ttft"), charts.COLORS[3]
-    )
+    _mean_and_peak(kv, middles, _interval_of(sampled_s, edges_s), used_percent, charts.GREEN)
+    _mean_and_peak(ttft, middles, _interval_of(served.arrival_s, edges_s), served.latencies_ms("ttft"), charts.RED)
     kv.set_ylabel("KV use, %")
     ttft.set(ylabel="TTFT, ms", xlabel=unit, xlim=edges_s[[0, -1]] / unit_s)
     for axes in running, waiting, kv, ttft:
@@ -56,7 +63,14 @@ def plot_timeline(result: Result) -> "Figure":
 
 
 def plot_replicas(result: Result) -> "Figure":
-    """Each replica's requests, the share of the run that it was busy, its peak KV use and its mean TTFT."""
+    """Plot each replica's requests, the share of the run that it was busy, its peak KV use and its mean TTFT.
+
+    Args:
+        result: One run, as `jaxsim.simulate` returns it.
+
+    Returns:
+        A matplotlib figure, with a row for each pool.
+    """
     pools = result.replicas().groupby("pool", sort=False)
     figure, panels = charts.panels(len(pools) * len(_BY_REPLICA), columns=len(_BY_REPLICA), height=2.3)
     for row, (pool, replicas) in enumerate(pools):
@@ -81,7 +95,8 @@ def mean_count_passed(times_s: Samples, edges_s: Edges) -> Float[np.ndarray, " i
     return count.cumsum() - ahead_s / np.diff(edges_s)
 
 
-def _interval_of(times_s: Samples, edges_s: Edges) -> np.ndarray:
+def _interval_of(times_s: Samples, edges_s: Edges) -> Int[np.ndarray, " samples"]:
+    """The interval of each time, between evenly spaced edges."""
     size = len(edges_s) - 1
     return np.minimum(((times_s - edges_s[0]) * (size / (edges_s[-1] - edges_s[0]))).astype(np.int32), size - 1)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from jaxsim.report import charts
-from jaxsim.report.document import Block, Heading, Headline, Plot, Report, number_table
+from jaxsim.report.document import Block, Heading, Headline, Plot, Report, Table, number_table
 from jaxsim.topology import (
     FABRICS,
     FAILURES,
@@ -26,7 +26,7 @@ _TENSOR_BYTES = 2.0**30  # Of the collectives that show what the fabric's kind a
 _TIMED = ("all_reduce", "all_to_all")
 _COUNTS = ("tiers", "switches", "transceivers")
 _KEYS = {kind: kind.replace("-", "_") for kind in FABRICS}
-_ROWS = {  # Key, and its unit in the table.
+_ROWS = {  # By label: the summary's key, and the factor to the table's unit.
     "Tiers": ("tiers", 1),
     "Switches": ("switches", 1),
     "Transceivers": ("transceivers", 1),
@@ -40,8 +40,8 @@ _ROWS = {  # Key, and its unit in the table.
 _PLOTTED = ("Switches", "Transceivers", "Cost, $", "Power, W", "All-reduce of 1 GiB, us", "All-to-all of 1 GiB, us")
 
 
-def network_summary(fabric: Fabric, prices: Prices | None = None, *, failures: bool = False) -> dict[str, Any]:
-    """`fabric` built as each of `FABRICS`, ready for JSON. Times are of collectives over the whole cluster."""
+def _summary(fabric: Fabric, prices: Prices | None, failures: bool) -> dict[str, Any]:
+    """The report's JSON, for `fabric` built as each of `FABRICS`. The collectives span the whole cluster."""
     summary: dict[str, Any] = {
         **{name: int(getattr(fabric, name)) for name in ("gpus", "hb_domain_size", "radix")},
         "oversubscription": float(fabric.oversubscription),
@@ -63,16 +63,27 @@ def network_summary(fabric: Fabric, prices: Prices | None = None, *, failures: b
 
 
 def network_report(fabric: Fabric, prices: Prices | None = None, *, failures: bool = False) -> Report:
-    """`fabric` as rail-only, rail-optimized and plain Clos."""
-    summary = network_summary(fabric, prices, failures=failures)
+    """Compare rail-only, rail-optimized and plain Clos networks, as `jaxsim network` does.
+
+    Args:
+        fabric: The sizes and links to compare them at. Its own kind does not matter.
+        prices: The price and power of each part. By default, `Prices()`.
+        failures: Whether to add what the loss of each part does. The default is False.
+
+    Returns:
+        The report.
+    """
+    summary = _summary(fabric, prices, failures)
     rows = {
         label: {kind: unit * summary[key][name] for kind, key in _KEYS.items()} for label, (name, unit) in _ROWS.items()
     }
     blocks: list[Block] = [
         Headline(
             {
-                **{f"Cost, {kind}": f"${summary[key]['cost_usd']:,.0f}" for kind, key in list(_KEYS.items())[:2]},
-                **{f"{name.title()} saved": f"{summary[f'{name}_saved_percent']:.1f}%" for name in ("cost", "power")},
+                "Cost, rail-only": f"${summary['rail_only']['cost_usd']:,.0f}",
+                "Cost, rail-optimized": f"${summary['rail_optimized']['cost_usd']:,.0f}",
+                "Cost saved": f"{summary['cost_saved_percent']:.1f}%",
+                "Power saved": f"{summary['power_saved_percent']:.1f}%",
             }
         ),
         number_table("", rows, ",.0f"),
@@ -84,21 +95,23 @@ def network_report(fabric: Fabric, prices: Prices | None = None, *, failures: bo
             "Cost and power are the NIC network's. The collectives span the whole cluster.",
         ),
     ]
-    if "failures" in summary["rail_only"]:
-        blocks.append(Heading("Failures"))
-        for failure in FAILURES:
-            columns = {kind: summary[key]["failures"][failure] for kind, key in _KEYS.items()}
-            effects = {
-                name.replace("_", " "): {kind: round(each[name], 3) for kind, each in columns.items()}
-                for name in columns["rail-only"]
-                if any(each[name] for each in columns.values())
-            }
-            blocks.append(number_table(f"Lost: {failure}", effects, ","))
+    if failures:
+        blocks += [Heading("Failures"), *(_failure_table(summary, failure) for failure in FAILURES)]
     title = (
         "{gpus:,} GPUs in HB domains of {hb_domain_size:,}, on switches of radix {radix} "
         "oversubscribed {oversubscription:g}:1"
     )
     return Report(title.format(**summary), blocks, summary)
+
+
+def _failure_table(summary: dict[str, Any], failure: str) -> Table:
+    columns = {kind: summary[key]["failures"][failure] for kind, key in _KEYS.items()}
+    effects = {
+        name.replace("_", " "): {kind: round(each[name], 3) for kind, each in columns.items()}
+        for name in columns["rail-only"]
+        if any(each[name] for each in columns.values())
+    }
+    return number_table(f"Lost: {failure}", effects, ",")
 
 
 def _compared(rows: dict[str, dict[str, float]]) -> "Figure":

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxsim.errors import InputError
 from jaxsim.files import write_whole
-from jaxsim.report.requests import Phases, Served, served_of
+from jaxsim.report.requests import Phases, Served, Span, served_of
 from jaxsim.serving import Failure, Result
 
 MAX_TRACED_REQUESTS = 250_000  # About 200 MB.
@@ -22,6 +22,7 @@ _DETAILS = ("prompt_tokens", "output_tokens", "cached_tokens", "preemptions")
 
 
 def check_traceable(requests: int) -> None:
+    """Refuse a run of too many requests for a trace. Call it before simulating."""
     if requests > MAX_TRACED_REQUESTS:
         raise InputError(
             f"A Perfetto trace holds up to {MAX_TRACED_REQUESTS:,} requests, and this run has {requests:,}. "
@@ -30,7 +31,14 @@ def check_traceable(requests: int) -> None:
 
 
 def write_perfetto(result: Result, path: str | Path) -> None:
-    """A process for each replica, with its requests' phases as slices, and counters of its queue and KV use."""
+    """Write a run as a Chrome JSON trace, which ui.perfetto.dev opens.
+
+    Each replica is a process, with its requests' phases as slices, and counters of its queue and its KV use.
+
+    Args:
+        result: One run of up to 250,000 requests, as `jaxsim.simulate` returns it.
+        path: The file to write.
+    """
     check_traceable(len(result.failure))
     served = served_of(result)
     events: list[str] = []
@@ -38,16 +46,17 @@ def write_perfetto(result: Result, path: str | Path) -> None:
     next_id = 1
     pools = ("replica",) if len(result.ranks) == 1 else ("prefill replica", "decode replica")
     for pool, (name, ranks) in enumerate(zip(pools, result.ranks, strict=True)):
-        replica_of = 0 * served.row if ranks is None else np.asarray(ranks)[served.row]
+        replica_of = np.zeros_like(served.row) if ranks is None else np.asarray(ranks)[served.row]
         for replica in np.unique(replica_of).tolist():
             own, pid = served.take(np.flatnonzero(replica_of == replica)), next_id
             phases = own.phases_by_pool()[pool]
-            # Its stay in this pool: it waits, and then it runs.
-            (came_s, started_s), *_, (_, left_s) = phases.values()
+            waiting, *_, last = phases.values()  # In each pool a request waits, and then it runs.
+            came_s, started_s, left_s = waiting.start_s, waiting.end_s, last.end_s
             lanes = _lanes(_microseconds(came_s), _microseconds(left_s))
-            next_id += 2 + int(lanes.max())
-            events += _names(pid, f"{name} {replica}", lanes.max() + 1)
-            stays = {"request": (came_s, left_s)} | phases
+            lane_count = int(lanes.max()) + 1
+            next_id += 1 + lane_count
+            events += _names(pid, f"{name} {replica}", lane_count)
+            stays = {"request": Span(came_s, left_s)} | phases
             events += _slices(stays, pid, pid + 1 + lanes, _details(result, own.row))
             events += _counter(pid, "requests", "waiting", *_occupancy(came_s, started_s))
             changes_us, running = _occupancy(started_s, left_s)
@@ -78,6 +87,7 @@ def _lanes(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 
 def _names(pid: int, name: str, lanes: int) -> Iterator[str]:
+    """The events that name a process and its threads."""
     yield json.dumps({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}})
     for lane in range(lanes):
         yield f'{{"ph":"M","name":"thread_name","pid":{pid},"tid":{pid + 1 + lane},"args":{{"name":"lane"}}}}'
@@ -88,13 +98,17 @@ def _details(result: Result, rows: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _slices(spans: Phases, pid: int, tids: np.ndarray, details: dict[str, np.ndarray]) -> Iterator[str]:
-    """The first span is the parent, and has the `details`. It comes first, which settles slices that start together."""
-    for name, times_s in spans.items():
-        start_us, end_us = map(_microseconds, times_s)
+    """The events of each request's spans.
+
+    The first span is the parent, and has the `details`. It is written first, which settles slices that start together.
+    """
+    for name, span in spans.items():
+        start_us, end_us = _microseconds(span.start_s), _microseconds(span.end_s)
         arguments = ',"args":{' + ",".join(f'"{key}":%d' for key in details) + "}" if details else ""
         event = f'{{"ph":"X","cat":"request","pid":{pid},"tid":%d,"ts":%d,"dur":%d,"name":"{name}"{arguments}}}'
         columns = tids, start_us, end_us - start_us, *details.values()
-        yield from _formatted(event, *(column[(end_us > start_us) | bool(details)] for column in columns))
+        shown = slice(None) if details else end_us > start_us  # A phase that took no time is left out.
+        yield from _formatted(event, *(column[shown] for column in columns))
         details = {}
 
 
@@ -103,9 +117,10 @@ def _counter(pid: int, name: str, series: str, times_us: np.ndarray, values: np.
 
 
 def _blocks_in_use(served: Served, idle_us: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Times, and the KV blocks in use at each: sampled at first and last tokens, and 0 when the replica goes idle."""
     sampled_us = _microseconds(np.stack([served.first_token_s, served.finish_s], axis=-1).ravel())
     times_us, first = np.unique(np.concatenate([idle_us, sampled_us]), return_index=True)
-    return times_us, np.concatenate([0 * idle_us, served.blocks.ravel()])[first]
+    return times_us, np.concatenate([np.zeros_like(idle_us), served.blocks.ravel()])[first]
 
 
 def _occupancy(starts_s: np.ndarray, ends_s: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -115,6 +130,7 @@ def _occupancy(starts_s: np.ndarray, ends_s: np.ndarray) -> tuple[np.ndarray, np
 
 
 def _failures(result: Result, pid: int) -> Iterator[str]:
+    """The events of a process that marks each failed request's arrival."""
     failure, arrival_s = np.asarray(result.failure), np.nan_to_num(result.arrival_s, posinf=0.0)
     if failure.any():
         yield from _names(pid, "failed requests", lanes=1)
@@ -125,5 +141,5 @@ def _failures(result: Result, pid: int) -> Iterator[str]:
 
 
 def _formatted(template: str, *columns: np.ndarray) -> Iterator[str]:
-    """Several times as fast as a dictionary and `json.dumps` for each event."""
+    """An event for each row. It is several times as fast as a dictionary and `json.dumps` for each."""
     return (template % row for row in zip(*(column.tolist() for column in columns), strict=True))

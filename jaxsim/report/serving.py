@@ -24,7 +24,7 @@ _ELASTIC = {
     "output_throughput": "out\ntok/s",
     "request_goodput": "good\nput",
 }
-_HEADLINE = {
+_HEADLINE = {  # By label: the summary's key, and its format.
     "p99 TTFT": ("p99_ttft_ms", "{:,.0f} ms"),
     "p99 TPOT": ("p99_tpot_ms", "{:,.1f} ms"),
     "Output tokens/s": ("output_throughput", "{:,.0f}"),
@@ -32,7 +32,7 @@ _HEADLINE = {
     "A million tokens": ("usd_per_million_tokens", "${:,.3f}"),
     "Failed requests": ("failed", "{:,}"),
 }
-_BY_GROUP = {
+_BY_GROUP = {  # By key: the heading of its column, and its format.
     "pool": ("pool", ""),
     "replica": ("rank", ","),
     "replicas": ("ranks", ","),
@@ -58,13 +58,23 @@ def serving_report(
     elasticity: dict[str, dict[str, float]] | None = None,
     slo: Slo | None = None,
 ) -> Report:
-    """The statistics, settings and caveats of a run. The plots mark the limits of an `slo`."""
-    assessed, pools = assess(deployment, result), deployment.pools
+    """Report a run's statistics, settings and caveats, as `jaxsim simulate` does.
+
+    Args:
+        deployment: What was simulated.
+        result: What `jaxsim.simulate` returned for it. It must be one run, and not a batch.
+        elasticity: What `jaxsim.elasticities` returned, for a table and a plot of it. By default, none.
+        slo: Limits to mark on the plots of latency. By default, none.
+
+    Returns:
+        The report.
+    """
+    assessed = assess(deployment, result)
     summary = _summary(deployment, result, elasticity, assessed)
     if isinstance(deployment, Disaggregated):
-        title = f"{summary['model']}, disaggregated"
-        named = zip(("Prefill", "Decode"), pools, strict=True)
-        lines = [line for name, pool in named for line in (f"{name}: {heading(pool)}", f"  {limits_line(pool)}")]
+        title, lines = f"{summary['model']}, disaggregated", []
+        for name, pool in zip(("Prefill", "Decode"), deployment.pools, strict=True):
+            lines += [f"{name}: {heading(pool)}", f"  {limits_line(pool)}"]
         lines.append(f"KV is pulled over {'the HB link' if deployment.shares_domain else 'the NICs'}")
     else:
         title, lines = heading(deployment), [limits_line(deployment)]
@@ -77,17 +87,12 @@ def serving_report(
     blocks: list[Block] = [*_load_lines(assessed, result), _headline(summary), *lines, *_totals(summary, deployment)]
     blocks += [number_table("ms", latencies_ms, ",.2f"), *_range_lines(assessed)]
     blocks += assessed.expected.sentences(is_near_saturation=bool(assessed.ranges))
-    for name in ("pools", "replicas") if result.is_cluster else ():
-        if len(summary[name]) > 1 or len(summary["replicas"]) > _MOST_PRINTED_ROWS:
-            blocks.append(_group_table(summary[name], f"By {name[:-1]}"))
+    if result.is_cluster:
+        blocks += _cluster_tables(summary["pools"], summary["replicas"])
     if summary["completed"]:
         blocks += _plots(result, slo)
     if elasticity:
-        columns = {label: elasticity[name] for name, label in _ELASTIC.items() if name in elasticity}
-        rows = {name: {label: each[name] for label, each in columns.items()} for name in elasticity["mean_ttft_ms"]}
-        caption = "Elasticities: % change for 1% more arrival rate, or 1% more of a cost, speed or link figure"
-        blocks.append(number_table("", rows, "+z.2f", caption))
-        blocks.append(Plot("Sensitivities", lambda: plot_elasticities(elasticity)))
+        blocks += [_elasticity_table(elasticity), Plot("Sensitivities", lambda: plot_elasticities(elasticity))]
     return Report(title, [*blocks, *(f"Note: {note}" for note in summary["notes"])], summary)
 
 
@@ -97,15 +102,14 @@ def _summary(
     elasticity: dict[str, dict[str, float]] | None,
     assessed: Assessment,
 ) -> dict[str, Any]:
-    """Ready for JSON. The plain settings of a disaggregated deployment are its decode pool's."""
+    """The report's JSON. With two pools, the settings without a prefix are the decode pool's."""
     *prefill, last = deployment.pools
-    tables = {"pools": result.pools, "replicas": result.replicas}
     values = {name: value.item() for name, value in jax.device_get(result.summary).items()}
     ranges = {
         name: {"step_error_percent": percent, **{metric: list(ends) for metric, ends in latencies_ms.items()}}
         for name, (percent, latencies_ms) in assessed.ranges.items()
     }
-    return {
+    summary = {
         "overloaded": assessed.saturation.overloaded,
         "offered_request_rate": assessed.saturation.offered_rate,
         "sustainable_request_rate": assessed.saturation.sustainable_rate,
@@ -114,16 +118,22 @@ def _summary(
         **dict.fromkeys(_MAY_BE_ABSENT),
         **{name: None if math.isinf(value) else value for name, value in values.items()},
         "failures": result.failures(),
-        **({name: table().to_dict("records") for name, table in tables.items()} if result.is_cluster else {}),
-        "expected_error": assessed.expected.to_json() | {"near_saturation": ranges or None},
-        "notes": [*launch_notes(deployment), *deployment.notes(result), *price_notes(deployment)],
-        **({} if elasticity is None else {"elasticity": elasticity}),
     }
+    if result.is_cluster:
+        summary["pools"] = result.pools().to_dict("records")
+        summary["replicas"] = result.replicas().to_dict("records")
+    summary["expected_error"] = assessed.expected.to_json() | {"near_saturation": ranges or None}
+    summary["notes"] = [*launch_notes(deployment), *deployment.notes(result), *price_notes(deployment)]
+    if elasticity is not None:
+        summary["elasticity"] = elasticity
+    return summary
 
 
 def _load_lines(assessed: Assessment, result: Result) -> list[str]:
-    offered, sustainable, overloaded = load = assessed.saturation
-    if overloaded:
+    """A warning if the load is past or near saturation, or is sent all at once."""
+    load = assessed.saturation
+    offered, sustainable = load.offered_rate, load.sustainable_rate
+    if load.overloaded:
         return [
             f"The queue grows without end: {offered:,.4g} requests/s arrive, and it can sustain {sustainable:,.4g}. "
             "So the latencies below grow with the length of the run. Lower the rate, or add GPUs."
@@ -139,6 +149,7 @@ def _load_lines(assessed: Assessment, result: Result) -> list[str]:
 
 
 def _range_lines(assessed: Assessment) -> list[str]:
+    """Near saturation, the range of latencies that the step's error implies."""
     lines = []
     for name, (percent, latencies_ms) in assessed.ranges.items():
         ttft, tpot = latencies_ms["mean_ttft_ms"], latencies_ms["mean_tpot_ms"]
@@ -155,10 +166,12 @@ def _headline(summary: dict[str, Any]) -> Headline:
 
 
 def _plots(result: Result, slo: Slo | None) -> list[Block]:
-    handover = " The handover is the KV's transfer and the wait for the decode pool." * (len(result.ranks) > 1)
+    phases_caption = "The mean over each group."
+    if len(result.ranks) > 1:
+        phases_caption += " The handover is the KV's transfer and the wait for the decode pool."
     plots: list[Block] = [
         Plot("Latency distributions", lambda: plot_latencies(result, slo)),
-        Plot("Where requests spend their time", lambda: plot_phases(result), f"The mean over each group.{handover}"),
+        Plot("Where requests spend their time", lambda: plot_phases(result), phases_caption),
         Plot(
             "Queue and KV use over time",
             lambda: plot_timeline(result),
@@ -166,7 +179,25 @@ def _plots(result: Result, slo: Slo | None) -> list[Block]:
             "request's replica, at its first and its last token. TTFT is by the time of arrival.",
         ),
     ]
-    return plots + [Plot("Load by replica", lambda: plot_replicas(result))] * result.is_cluster
+    if result.is_cluster:
+        plots.append(Plot("Load by replica", lambda: plot_replicas(result)))
+    return plots
+
+
+def _elasticity_table(elasticity: dict[str, dict[str, float]]) -> Table:
+    columns = {label: elasticity[name] for name, label in _ELASTIC.items() if name in elasticity}
+    rows = {name: {label: each[name] for label, each in columns.items()} for name in elasticity["mean_ttft_ms"]}
+    title = "Elasticities: % change for 1% more arrival rate, or 1% more of a cost, speed or link figure"
+    return number_table("", rows, "+z.2f", title)
+
+
+def _cluster_tables(pools: list[dict[str, Any]], replicas: list[dict[str, Any]]) -> list[Table]:
+    tables = []
+    if len(pools) > 1 or len(replicas) > _MOST_PRINTED_ROWS:  # Then the terminal has no table of replicas.
+        tables.append(_group_table(pools, "By pool"))
+    if len(replicas) > 1:
+        tables.append(_group_table(replicas, "By replica"))
+    return tables
 
 
 def _group_table(groups: list[dict[str, Any]], title: str) -> Table:
@@ -176,6 +207,7 @@ def _group_table(groups: list[dict[str, Any]], title: str) -> Table:
 
 
 def _totals(summary: dict[str, Any], deployment: Deployment | Disaggregated) -> list[str]:
+    """Lines on throughput, failures, the KV cache and cost."""
     lines = [
         "{completed:,} requests completed and {failed:,} failed in {duration:,.1f} s: "
         "{request_throughput:,.2f} requests/s, {output_throughput:,.0f} output tokens/s"
@@ -212,4 +244,5 @@ def _totals(summary: dict[str, Any], deployment: Deployment | Disaggregated) -> 
 
 
 def _known(summary: dict[str, Any], **texts: str) -> list[str]:
+    """Those of the `texts` whose key has a value in the summary."""
     return [text for key, text in texts.items() if summary[key] is not None]
