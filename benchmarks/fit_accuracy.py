@@ -19,8 +19,20 @@ from jaxsim.step import Shard, hardware_of, step_cost, uniform_batch
 
 JAXSIM = [sys.executable, "-c", "from jaxsim.cli import main; main()"]
 ERRORS = ("prefill", "decode", "long_decode", "mixed", "all_attention", "skew", "chunks", "dense", "head", "moe")
-# Decodes, their context, and a chunk's tokens and cached tokens.
-STEPS = {"1 decode": (1, 1024, 0, 0), "64 decodes": (64, 2048, 0, 0), "Chunk of 2,048": (0, 0, 2048, 2048)}
+
+
+class Step(NamedTuple):
+    decodes: int = 0
+    context: int = 0
+    prefill_tokens: int = 0
+    cached: int = 0
+
+
+STEPS = {
+    "1 decode": Step(decodes=1, context=1024),
+    "64 decodes": Step(decodes=64, context=2048),
+    "Chunk of 2,048": Step(prefill_tokens=2048, cached=2048),
+}
 
 LLAMA_2_7B = {
     "model_type": "llama",
@@ -34,13 +46,15 @@ LLAMA_2_7B = {
 
 
 class Source(NamedTuple):
+    """A profile, with the model and GPU that it needs to be given."""
+
     folder: Path
     model: str | None = None
     gpu: str | None = None
 
 
 def per_model_profiles(data: Path, scratch: Path) -> list[Source]:
-    """Frontier's files name neither model nor GPU. `scratch` gets the config of the model that is not built in."""
+    """The public per-model profiles under `data`. `scratch` gets the config of the model that is not built in."""
     llama_2 = scratch / "Llama-2-7b" / "config.json"
     llama_2.parent.mkdir()
     llama_2.write_text(json.dumps(LLAMA_2_7B))
@@ -59,13 +73,14 @@ def print_table(headings: list[str], rows: list[list[str]]) -> None:
 
 
 def run_fit(source: Source, output: Path, *flags: str) -> dict[str, Any]:
+    """Run `jaxsim fit` in a process of its own, and return what it prints with `--json`."""
     names = [f"--{option}={name}" for option, name in (("model", source.model), ("gpu", source.gpu)) if name]
     command = [*JAXSIM, "fit", str(source.folder), *names, "-o", str(output), "--json", *flags]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
 def step_ratios(costs: Costs, degree: int) -> list[str]:
-    """Each of `STEPS`, over its time by the pack alone."""
+    """The fitted time of each of `STEPS`, over its time by the pack alone."""
     fitted, pack = (
         step_cost(Shard(costs.model, Parallelism(degree), kernels, hardware_of(costs.gpu)), Calibration())
         for kernels in (costs.kernels(costs.model, degree), KernelCosts())

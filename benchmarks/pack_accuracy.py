@@ -13,15 +13,15 @@ import numpy as np
 import pandas as pd
 from sklearn.ensemble import RandomForestRegressor
 
-from jaxsim.costs import Provenance, expected_active_experts
+from jaxsim.costs import expected_active_experts
 from jaxsim.costs.pack import OPERATORS, AttentionShape, GemmShape, GpuPack, MoeShape, PackError, load_pack
 from jaxsim.costs.pack.collective import COLLECTIVES, ring_share
 from jaxsim.costs.pack.shape import Shape
-from jaxsim.fit.pack import read_rows
-from jaxsim.fit.pack.fit import laid_over
-from jaxsim.fit.pack.holdout import held_out_errors, summarise
-from jaxsim.fit.pack.projections import with_projections
-from jaxsim.fit.pack.rows import by_row, shape_columns, work_in_seconds
+from jaxsim.fit.holdout import ErrorSummary, summarise
+from jaxsim.fit.kernels.pack import held_out_shape_errors, read_pack_rows, with_fitted, with_projections
+from jaxsim.fit.pack import UNNAMED_MLA_MODELS
+from jaxsim.fit.profiles.layer import MlaSizes
+from jaxsim.fit.profiles.shapes import by_row, roofline, shape_columns
 from jaxsim.specs import BYTES_PER_ELEMENT, BYTES_PER_WEIGHT, load_gpu, load_model
 
 LONG_CONTEXT = 1024
@@ -29,14 +29,17 @@ CACHED_PROFILES = {"rtxpro6000-llama-3.1-8b": "Meta-Llama-3.1-8B", "rtxpro6000-q
 
 
 def forest(train: pd.DataFrame, test: pd.DataFrame) -> np.ndarray:
-    """On the profile's own columns, and the logarithm of the time."""
-    features = pd.get_dummies(pd.concat([train, test]).filter(regex="(?<!_s)$"))  # Every column but the times.
+    """A random forest's times, fitted to the profile's own columns and the logarithm of the time."""
+    rows = pd.concat([train, test])
+    if "latent_size" in rows:  # The reader adds MLA's sizes, which are the same in every row of these files.
+        rows = rows.drop(columns=list(MlaSizes._fields))
+    features = pd.get_dummies(rows.filter(regex="(?<!_s)$"))  # Every column but the times.
     model = RandomForestRegressor(30, max_samples=min(len(train), 40_000), random_state=0)
     return np.exp(model.fit(features[: len(train)], np.log(train.time_s)).predict(features[len(train) :]))
 
 
-def moved_bytes(shape: Shape, *sizes: np.ndarray, part: str) -> np.ndarray:
-    """Weights, KV and activations, each once. Routing is taken as uniform."""
+def moved_bytes(shape: Shape, *sizes: np.ndarray, operator: str) -> np.ndarray:
+    """The bytes of weights, KV and activations, each once. Routing is taken as uniform."""
     weight_bytes = BYTES_PER_WEIGHT[shape.kernel_precision]
     if isinstance(shape, GemmShape):
         return shape.n * shape.k * weight_bytes + sizes[0] * (shape.n + shape.k) * BYTES_PER_ELEMENT
@@ -44,23 +47,23 @@ def moved_bytes(shape: Shape, *sizes: np.ndarray, part: str) -> np.ndarray:
         activation_bytes = 2 * sizes[0] * shape.hidden_size * BYTES_PER_ELEMENT
         active = expected_active_experts(shape, sizes[0]) / shape.ep
         return active * shape.expert_weights() * weight_bytes + activation_bytes
-    queries, keys = sizes[:2] if part.endswith("decode") else [sizes[0] * sizes[2]] * 2
+    queries, keys = sizes[:2] if operator.endswith("decode") else [sizes[0] * sizes[2]] * 2
     return queries * shape.unit().activation_bytes + keys * shape.unit().kv_bytes
 
 
-def roofline(pack: GpuPack, part: str, _: pd.DataFrame, test: pd.DataFrame) -> np.ndarray:
-    """Peak rates and nothing fitted, but for MLA's projections. Collectives are rings."""
-    if part != "collectives":
-        memory_s = by_row(part, test, partial(moved_bytes, part=part)) / pack.spec.hbm_bytes_per_s
-        return np.maximum(memory_s, work_in_seconds(part, test, pack.spec).flops[:, 0]) + test.get("other_s", 0.0)
+def plain_roofline(pack: GpuPack, operator: str, _: pd.DataFrame, test: pd.DataFrame) -> np.ndarray:
+    """Times at peak rates with nothing fitted, but for MLA's projections. Collectives are rings."""
+    if operator != "collectives":
+        memory_s = by_row(operator, test, partial(moved_bytes, operator=operator)) / pack.spec.hbm_bytes_per_s
+        return np.maximum(memory_s, roofline(operator, test, pack.spec).arithmetic_s) + test.get("other_s", 0.0)
     shares = np.array([ring_share(kind, gpus) for kind, gpus in zip(test.kind, test.gpus, strict=True)])
     hops = test.kind.map(COLLECTIVES) * (test.gpus - 1)
     return hops * pack.spec.link_latency_s + shares * test["bytes"] / pack.spec.link_bytes_per_s
 
 
 def decode_line(pack: GpuPack, train: pd.DataFrame, test: pd.DataFrame) -> pd.Series:
-    """What the engine uses in place of the fitted curve."""
-    alone = laid_over(GpuPack(pack.spec, {}, {}, pack.record), "decode", train)
+    """Decode times by the line that the engine uses in place of the fitted curve."""
+    alone = with_fitted(GpuPack(pack.spec, {}, {}, pack.record), "decode", train)
     columns, times_s = shape_columns("decode", test), []
     for values, rows in test.groupby(columns):
         shape = AttentionShape(**dict(zip(columns, values, strict=True)))
@@ -69,7 +72,7 @@ def decode_line(pack: GpuPack, train: pd.DataFrame, test: pd.DataFrame) -> pd.Se
     return pd.concat(times_s)
 
 
-def print_row(*cells: str | PackError) -> None:
+def print_row(*cells: str | PackError | ErrorSummary) -> None:
     texts = [cell if isinstance(cell, str) else f"{cell.median_percent:.1f} / {cell.p90_percent:.0f}" for cell in cells]
     print(f"| {' | '.join(texts)} |", flush=True)
 
@@ -81,20 +84,25 @@ def print_header(*names: str) -> None:
 
 
 def compare(folders: list[Path]) -> None:
+    """Print the held-out errors of each operator on each GPU, and of decode attention as a line."""
     print_header("GPU", "Operator", "Rows", "Pack", "Forest", "Roofline")
     lines = {}
     for folder in folders:
         gpu = load_gpu(folder.name)
-        pack, measured = load_pack(gpu.name), read_rows([folder], gpu, Provenance([], {}, {}, []))
-        for part, rows in measured.items():
-            rows, ours = with_projections(pack, part, rows), pack.record.held_out[part]
-            others = [summarise(held_out_errors(part, rows, each)) for each in (forest, partial(roofline, pack, part))]
+        pack = load_pack(gpu.name)
+        measured = read_pack_rows([folder], gpu, UNNAMED_MLA_MODELS.get(gpu.name)).by_operator
+        for operator, rows in measured.items():
+            rows, ours = with_projections(pack, operator, rows), pack.record.held_out[operator]
+            others = [
+                summarise(held_out_shape_errors(operator, rows, each))
+                for each in (forest, partial(plain_roofline, pack, operator))
+            ]
             assert {other.rows for other in others} == {ours.rows}, "The pack was fitted to other rows. Refit it."
-            title = OPERATORS[part].title if part in OPERATORS else part
+            title = OPERATORS[operator].title if operator in OPERATORS else operator
             print_row(gpu.name, title, f"{ours.rows:,}", ours, *others)
-        errors = held_out_errors("decode", measured["decode"], partial(decode_line, pack))
+        errors = held_out_shape_errors("decode", measured["decode"], partial(decode_line, pack))
         long = measured["decode"].context_max >= LONG_CONTEXT
-        kv_bytes = work_in_seconds("decode", measured["decode"], pack.spec).bytes[:, 0] * pack.spec.hbm_bytes_per_s
+        kv_bytes = roofline("decode", measured["decode"], pack.spec).memory_s * pack.spec.hbm_bytes_per_s
         lines[gpu.name] = errors, errors[long], errors[long & (kv_bytes > gpu.l2_cache_bytes)]
     print_header("Decode attention as a line", *lines)
     for index, title in enumerate(["All contexts", f"Contexts from {LONG_CONTEXT:,}", "Those whose KV exceeds the L2"]):
@@ -102,7 +110,7 @@ def compare(folders: list[Path]) -> None:
 
 
 def check_cached_prefill(profiles: Path) -> None:
-    """No pack was fitted to a cached prefix, or to these files."""
+    """Print the errors on prefills over cached tokens. No pack was fitted to such rows, or to these files."""
     print_header("Prefill over cached tokens", "Rows", "Error", "Median bias")
     for folder, name in CACHED_PROFILES.items():
         model = load_model(name)

@@ -1,4 +1,4 @@
-"""Fitting `DerivedTerms` to LLMServingSim's profiles: `python -m jaxsim.fit.derived PROFILE... -o derived.json`."""
+"""Fitting `DerivedTerms`, the coefficients of what packs do not measure, to LLMServingSim's profiles."""
 
 import dataclasses
 import json
@@ -18,17 +18,25 @@ from jaxsim.costs import AttentionCost, Calibration, DerivedTerms, KernelCosts
 from jaxsim.costs.derived import UnequalDecodes
 from jaxsim.errors import InputError
 from jaxsim.files import write_whole
+from jaxsim.fit.kernels.operators import (
+    attention_work,
+    fit_decode,
+    fit_prefill,
+    has_long_contexts,
+    has_unequal_contexts,
+)
 from jaxsim.fit.measurements import Measurements
-from jaxsim.fit.operators import STRAIGHT_FROM_CONTEXT, attention_work, fit_decode, fit_prefill
 from jaxsim.fit.sources import read_profile
 from jaxsim.fit.table import S_PER_US, read_csv
 from jaxsim.specs import Parallelism
 from jaxsim.step import Batch, Shard, hardware_of, step_cost
 from jaxsim.step.operators import sampler_s, stream_s
 
-Ratios = Callable[[DerivedTerms], dict[str, Float[Array, " rows"]]]  # Predicted over measured, by kind of row.
+# From terms to each row's predicted over measured time, by kind of row.
+Ratios = Callable[[DerivedTerms], dict[str, Any]]
 
 _STEPS = 300
+_LEARNING_RATE = 0.1
 # What the kernels' structure suggests, so that the fit owes nothing to the built-in terms.
 _START = DerivedTerms(
     launch_s=2e-6,
@@ -47,27 +55,35 @@ _START = DerivedTerms(
 
 
 def fit_derived_terms(folders: Sequence[Path], use_skew: bool | None = None) -> DerivedTerms:
-    """Least squares on the logarithm of predicted over measured time, with each kind of row weighing the same."""
-    ratios = profile_ratios(folders, use_skew)
-    optimiser = optax.adam(optax.cosine_decay_schedule(0.1, _STEPS))
+    """Fit the terms by least squares on the logarithm of predicted over measured time. Kinds of row weigh the same.
 
-    def loss(logs: Array) -> Array:
-        by_kind = ratios(DerivedTerms(*jnp.exp(logs))).values()
+    Args:
+        folders: LLMServingSim's profiles, each with `meta.yaml` and `tpN`.
+        use_skew: As in `read_profile`.
+
+    Returns:
+        The terms, to three significant digits.
+    """
+    ratios = profile_ratios(folders, use_skew)
+    optimiser = optax.adam(optax.cosine_decay_schedule(_LEARNING_RATE, _STEPS))
+
+    def loss(log_terms: Float[Array, " terms"]) -> Float[Array, ""]:
+        by_kind = ratios(DerivedTerms(*jnp.exp(log_terms))).values()
         return jnp.stack([jnp.mean(jnp.log(ratio) ** 2) for ratio in by_kind]).sum()
 
-    def step(_: int, carry: tuple[Array, Any]) -> tuple[Array, Any]:
-        logs, state = carry
-        updates, state = optimiser.update(jax.grad(loss)(logs), state)
-        return logs + updates, state
+    def step(_: Any, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        log_terms, state = carry
+        updates, state = optimiser.update(jax.grad(loss)(log_terms), state)
+        return optax.apply_updates(log_terms, updates), state
 
     start = jnp.log(jnp.array(_START))
-    logs, _ = jax.lax.fori_loop(0, _STEPS, step, (start, optimiser.init(start)))
-    return DerivedTerms(*(float(f"{term:.3g}") for term in np.exp(logs)))
+    log_terms, _ = jax.lax.fori_loop(0, _STEPS, step, (start, optimiser.init(start)))
+    return DerivedTerms(*(float(f"{term:.3g}") for term in np.exp(log_terms)))
 
 
 def profile_ratios(folders: Sequence[Path], use_skew: bool | None = None) -> Ratios:
-    """How the terms predict these profiles, given each one's own prefills and decodes of equal contexts."""
-    parts = [part for folder in folders for part in _parts(folder, use_skew)]
+    """How any terms predict these profiles, given each one's own prefills and decodes of equal contexts."""
+    parts = [part for folder in folders for part in _folder_ratios(folder, use_skew)]
 
     def ratios(terms: DerivedTerms) -> dict[str, Array]:
         each = [part(terms) for part in parts]
@@ -77,18 +93,19 @@ def profile_ratios(folders: Sequence[Path], use_skew: bool | None = None) -> Rat
     return ratios
 
 
-def _parts(folder: Path, use_skew: bool | None) -> Iterator[Ratios]:
+def _folder_ratios(folder: Path, use_skew: bool | None) -> Iterator[Ratios]:
     profile = read_profile(folder, use_skew=use_skew)
     if profile.model is None or not (folder / "meta.yaml").is_file():
         raise InputError(f"{folder} is not one of LLMServingSim's profiles. Give a folder with meta.yaml and tpN.")
     for degree, rows in profile.by_degree.items():
         shard = Shard(profile.model, Parallelism(degree), KernelCosts(), hardware_of(profile.gpu))
-        yield _streaming(shard, folder / f"tp{degree}")
+        yield _streaming_ratios(shard, folder / f"tp{degree}")
         if shard.runs_flash_attention_2:
-            yield _attention(shard, rows)
+            yield _attention_ratios(shard, rows)
 
 
-def _streaming(shard: Shard, folder: Path) -> Ratios:
+def _streaming_ratios(shard: Shard, folder: Path) -> Ratios:
+    """The kernels that only read and write their tensors. A `Profile` holds their sum, so the files are read again."""
     # The profiler copies qk_norm's times from one tensor-parallel size to the next, though the heads are split.
     bytes_per_token = {name: stream.bytes_per_token for name, stream in shard.streams.items() if name != "qk_norm"}
     dense = read_csv(folder / "dense.csv").query("layer in @bytes_per_token and time_us > 0")
@@ -96,7 +113,7 @@ def _streaming(shard: Shard, folder: Path) -> Ratios:
     moved_bytes = (dense.tokens * dense.layer.map(bytes_per_token)).to_numpy()
     logits = sampler.sequences.to_numpy() * shard.model.vocab_size
 
-    def ratios(terms: DerivedTerms) -> dict[str, Array]:
+    def ratios(terms: DerivedTerms) -> dict[str, Any]:
         hardware = dataclasses.replace(shard.hardware, terms=terms)
         return {
             "streaming": stream_s(hardware, moved_bytes) / (dense.time_us.to_numpy() * S_PER_US),
@@ -106,18 +123,14 @@ def _streaming(shard: Shard, folder: Path) -> Ratios:
     return ratios
 
 
-def _attention(shard: Shard, rows: Measurements) -> Ratios:
-    def is_equal(rows: pd.DataFrame) -> pd.Series:
-        return rows.context_sum == rows.decodes * rows.context_max
-
+def _attention_ratios(shard: Shard, rows: Measurements) -> Ratios:
+    """Decodes of unequal contexts, and decodes beside a prefill."""
     decodes, mixed = rows["decode"], rows["mixed"]
-    prefill, decode = fit_prefill(rows["prefill"], "ramps"), fit_decode(decodes[is_equal(decodes)])
-    kinds = {
-        "unequal decodes": decodes[
-            ~is_equal(decodes) & (decodes.context_sum >= STRAIGHT_FROM_CONTEXT * decodes.decodes)
-        ],
-        "mixed": mixed[is_equal(mixed)],
-        "unequal mixed": mixed[~is_equal(mixed)],
+    prefill, decode = fit_prefill(rows["prefill"], "ramps"), fit_decode(decodes[~has_unequal_contexts(decodes)])
+    kinds: dict[str, pd.DataFrame] = {
+        "unequal decodes": decodes[has_unequal_contexts(decodes) & has_long_contexts(decodes)],
+        "mixed": mixed[~has_unequal_contexts(mixed)],
+        "unequal mixed": mixed[has_unequal_contexts(mixed)],
     }
 
     def ratios(terms: DerivedTerms) -> dict[str, Array]:
@@ -127,8 +140,16 @@ def _attention(shard: Shard, rows: Measurements) -> Ratios:
         cost = step_cost(derived, Calibration())
 
         def layer_s(tokens: Array, cached: Array, decodes: Array, context_sum: Array, context_max: Array) -> Array:
-            chunk = jnp.minimum(tokens, 1), tokens, cost.chunk_s(tokens, cached)
-            return cost.attention_s(Batch(decodes, context_sum, context_max, *chunk, tokens)) / shard.model.layers
+            batch = Batch(
+                decodes=decodes,
+                context_sum=context_sum,
+                context_max=context_max,
+                chunks=jnp.minimum(tokens, 1),
+                prefill_tokens=tokens,
+                chunk_s=cost.chunk_s(tokens, cached),
+                padded_tokens=tokens,
+            )
+            return cost.attention_s(batch) / shard.model.layers
 
         return {
             kind: jax.vmap(layer_s)(*map(jnp.asarray, attention_work(rows))) / rows.time_s.to_numpy()
@@ -139,7 +160,10 @@ def _attention(shard: Shard, rows: Measurements) -> Ratios:
     return ratios
 
 
-def main(profiles: list[Path], output: Annotated[Path, typer.Option("--output", "-o")]) -> None:
+def main(
+    profiles: Annotated[list[Path], typer.Argument(help="LLMServingSim's profiles, each with meta.yaml and tpN.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The JSON file to write.")],
+) -> None:
     """Fit the terms that packs lack, and write them as JSON."""
     terms = fit_derived_terms(profiles)
     document = {"profiles": [folder.resolve().name for folder in profiles], "terms": terms._asdict()}

@@ -1,8 +1,8 @@
-"""Which GPU a profile is of."""
+"""Matching the device names in measurement files to GPUs."""
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from jaxsim.errors import InputError
@@ -10,12 +10,19 @@ from jaxsim.specs import BUILTIN_GPUS, Gpu, load_gpu
 from jaxsim.specs.units import GIB
 
 _OTHER_BOARDS = {"pcie", "nvl", "max", "laptop", "mig"}  # The same chip, at other clocks or with other memory.
-_ROUNDED_MEMORY = 0.07  # A board that is sold as 48 GB has 45 GiB.
+_MEMORY_TOLERANCE = 0.07  # A board that is sold as 48 GB has 45 GiB.
+_WORDS_IN_A_NAME = (1, 2, 3)  # "RTX PRO 6000" has the most.
 _REMEDY = "Give --gpu a built-in name or a .toml spec sheet."
 
 
-def choose_gpu(given: Gpu | str | Path | None, devices: Mapping[str, Path], unnamed: list[Path]) -> Gpu:
-    """`devices` are the names that files give, each with such a file. The `unnamed` files give none."""
+def choose_gpu(given: Gpu | str | Path | None, devices: Mapping[str, Path], files: Sequence[Path]) -> Gpu:
+    """The one GPU that a set of files was measured on.
+
+    Args:
+        given: The user's `--gpu`, if any. It must not contradict the files.
+        devices: The device names in the files, each with one file that gives it.
+        files: All the files.
+    """
     named = {device: recognise(device) for device in devices}
     known = {gpu.name: devices[device] for device, gpu in named.items() if gpu is not None}
     if len(known) > 1:
@@ -27,34 +34,39 @@ def choose_gpu(given: Gpu | str | Path | None, devices: Mapping[str, Path], unna
             if gpu.name in BUILTIN_GPUS and gpu.name != name:
                 raise InputError(f"{path} was measured on {name}, not on {gpu.name}. Leave out --gpu, or that file.")
         return gpu
+    if not devices:
+        raise InputError(f"{files[0]} does not say which GPU it was measured on. {_REMEDY}")
     for device, path in devices.items():
         if named[device] is None:
             raise InputError(f"{path} was measured on {device}, which is not built in. {_REMEDY}")
-    if unnamed:
-        raise InputError(f"{unnamed[0]} does not say which GPU it was measured on. {_REMEDY}")
     return BUILTIN_GPUS[next(iter(known))]
 
 
 def named_gpu(device: str) -> Gpu:
-    """By a driver's name, a built-in one, or the path of a spec sheet."""
-    return (not device.endswith(".toml") and recognise(device)) or load_gpu(device)
+    """The GPU for a driver's device name, a built-in name, or the path of a spec sheet."""
+    if device.endswith(".toml"):
+        return load_gpu(device)
+    return recognise(device) or load_gpu(device)
 
 
 def check_same_gpu(device: str, given: Gpu) -> None:
     """Refuse a measurement that names another GPU. A spec sheet may stand for any that is not built in."""
     known = recognise(device)
-    if known.name != given.name if known else device and given.name in BUILTIN_GPUS:
+    is_other = known.name != given.name if known else bool(device) and given.name in BUILTIN_GPUS
+    if is_other:
         raise InputError(f"It ran on {device}, not on {given.name}. Give that GPU, or costs for it.")
 
 
 def recognise(device: str) -> Gpu | None:
-    """The built-in GPU that a driver's name, such as `NVIDIA A100-SXM4-80GB`, stands for."""
+    """The built-in GPU that a driver's name, such as `NVIDIA A100-SXM4-80GB`, stands for; None if there is none."""
     words = re.findall("[a-z0-9]+", device.lower())
-    phrases = {"".join(words[start : start + length]) for start in range(len(words)) for length in (1, 2, 3)}
+    phrases = {"".join(words[start : start + length]) for start in range(len(words)) for length in _WORDS_IN_A_NAME}
     gpu = next((gpu for name, gpu in BUILTIN_GPUS.items() if name in phrases), None)
     if gpu is None or _OTHER_BOARDS & set(words):
         return None
-    stated_gib = [int(word[:-2]) for word in words if re.fullmatch(r"\d+gb", word)]
-    if not all(math.isclose(gib, gpu.memory_bytes / GIB, rel_tol=_ROUNDED_MEMORY) for gib in stated_gib):
+    stated_gib = [int(word.removesuffix("gb")) for word in words if re.fullmatch(r"\d+gb", word)]
+    if not all(math.isclose(gib, gpu.memory_bytes / GIB, rel_tol=_MEMORY_TOLERANCE) for gib in stated_gib):
         return None
-    return BUILTIN_GPUS.get(f"{gpu.name}-workstation", gpu) if "workstation" in words else gpu
+    if "workstation" in words:
+        return BUILTIN_GPUS.get(f"{gpu.name}-workstation", gpu)
+    return gpu

@@ -1,4 +1,4 @@
-"""From a profile to a cost file's contents."""
+"""Fitting everything in a profile, for one cost file."""
 
 import copy
 import dataclasses
@@ -11,17 +11,16 @@ from jaxsim.costs import Costs, KernelCosts, Provenance
 from jaxsim.costs.pack import GpuPack
 from jaxsim.errors import InputError
 from jaxsim.fit.gate import Gate, profile_gate
-from jaxsim.fit.kernels import cross_validate, fit_kernels, measured_range, trainable
+from jaxsim.fit.kernels.collectives import with_measured_nic, with_unmeasured_messages
+from jaxsim.fit.kernels.from_pack import with_contexts, without_launch
+from jaxsim.fit.kernels.model import cross_validate, fit_kernels, measured_range, trainable
+from jaxsim.fit.kernels.operators import PrefillForm
+from jaxsim.fit.kernels.pack import fit_pack_rows
 from jaxsim.fit.measurements import Profile
-from jaxsim.fit.network import with_measured_nic, with_unmeasured_messages
-from jaxsim.fit.operators import PrefillForm
-from jaxsim.fit.over_pack import with_contexts, without_launch
-from jaxsim.fit.pack import fit_pack
 from jaxsim.fit.sources import Paths, read_profile
+from jaxsim.fit.table import unusable_rows_text
 from jaxsim.specs import Gpu, ModelShape, Parallelism
 from jaxsim.step import Shard, hardware_of
-
-Progress = Callable[[str], None]
 
 
 def fit_profile(
@@ -33,66 +32,89 @@ def fit_profile(
     use_skew: bool | None = None,
     keep_launch: bool = False,
 ) -> Costs:
-    """`read_profile`, `profile_gate` and `fit_costs` in turn."""
+    """Fit costs to kernel profiles, as `jaxsim fit` does: `read_profile`, `profile_gate` and `fit_costs` in turn.
+
+    Args:
+        paths: A file or folder from one GPU, or a list of them, in any mix of the formats of LLMServingSim, Frontier,
+            Vidur, AIConfigurator and nccl-tests.
+        model: A model's name, `config.json` or `ModelShape`. Needed for a per-model profile or an MLA table that does
+            not name its model. By default, the one that the files name.
+        gpu: A GPU's built-in name, spec sheet or `Gpu`. By default, the built-in GPU that the files name.
+        prefill_form: The form of prefill attention: "ramps" (the default), or the stiffer "reference", which is
+            `base(q) + KV·(a + b·q)`.
+        use_skew: Whether to fit LLMServingSim's `skew.csv`, its batches of unequal contexts. By default it is fitted
+            unless `meta.yaml` says that skew was not profiled.
+        keep_launch: Leave the CPU's launch overhead in rows that were timed with CUDA events, as for a server without
+            CUDA graphs. By default it is taken off.
+
+    Returns:
+        The costs with their held-out errors, for `deploy(costs=...)` or `save_costs`.
+    """
     profile = read_profile(paths, model, gpu, use_skew=use_skew)
     return fit_costs(profile, profile_gate(profile, prefill_form), keep_launch=keep_launch)
 
 
-def fit_costs(profile: Profile, gate: Gate, *, keep_launch: bool = False, progress: Progress = lambda _: None) -> Costs:
-    """Fit what was measured, in the gate's prefill form and whatever its verdict. The pack supplies the rest.
+def fit_costs(
+    profile: Profile, gate: Gate, *, keep_launch: bool = False, progress: Callable[[str], None] = lambda _: None
+) -> Costs:
+    """Fit what a profile measured. The GPU's pack supplies the rest.
 
-    `keep_launch` leaves the CPU's launch overhead in rows that were timed with it. `progress` is told of each stage.
+    Args:
+        profile: From `read_profile`.
+        gate: From `profile_gate` on that profile. It sets the form of prefill attention and gives its held-out error.
+            The fit goes ahead whatever its verdict.
+        keep_launch: Leave the CPU's launch overhead in rows that were timed with CUDA events, as for a server without
+            CUDA graphs. By default it is taken off.
+        progress: Called with a line of text as each stage starts. By default, nothing is reported.
+
+    Returns:
+        The costs with their held-out errors, for `deploy(costs=...)` or `save_costs`.
     """
     provenance = copy.deepcopy(profile.provenance)
-    gpu, pack = _fit_gpu(profile, provenance, progress)
+    gpu = profile.gpu
+    if across_nodes := [rows[rows.nodes > 1] for rows in profile.collectives.values() if (rows.nodes > 1).any()]:
+        gpu = with_measured_nic(gpu, pd.concat(across_nodes, ignore_index=True), provenance.notes)
+    pack = _fit_pack(profile, gpu, provenance, progress)
+
     by_degree, held_out = {}, {}
     for degree, rows in profile.by_degree.items():
         if profile.model is not None and (rows := trainable(rows, provenance)):
             progress(f"TP {degree}: fitting {sum(map(len, rows.values())):,} rows, and again with sizes held out")
             shard = Shard(profile.model, Parallelism(degree), KernelCosts(), hardware_of(gpu, pack))
-            completed = rows if keep_launch else without_launch(rows, shard, provenance.notes)
-            completed = with_contexts(completed, shard, provenance.notes)
-            by_degree[degree] = fit_kernels(completed, gate.form, measured_range(rows))
+            corrected = rows if keep_launch else without_launch(rows, shard, provenance.notes)
+            corrected = with_contexts(corrected, shard, provenance.notes)
+            by_degree[degree] = fit_kernels(corrected, gate.form, measured_range(rows))
             held_out[degree] = cross_validate(rows, gate.form, gate.by_degree[degree].errors)
-    if not by_degree and pack is None and gpu is profile.gpu:
-        reasons = "".join(f" {name}: {count:,} rows." for name, count in provenance.unusable_rows.items())
-        raise InputError(f"No row can be fitted.{reasons} Check the GPU and the units, or profile more sizes.")
-    by_degree = {degree: _with_moe_shard(by_degree, degree, provenance) for degree in by_degree}
+    if not by_degree and pack is None and not across_nodes:
+        raise InputError(
+            f"No row can be fitted.{unusable_rows_text(provenance)} Check the GPU and the units, or profile more sizes."
+        )
+    by_degree = {degree: _with_derived_moe(by_degree, degree, provenance.notes) for degree in by_degree}
     return Costs(profile.model if by_degree else None, gpu, provenance, held_out, by_degree, pack)
 
 
-def _fit_gpu(profile: Profile, provenance: Provenance, progress: Progress) -> tuple[Gpu, GpuPack | None]:
-    """What serves every model: the NIC, and the pack if any of it was measured."""
-    gpu, tables = profile.gpu, profile.collectives
-    if across := [rows[rows.nodes > 1] for rows in tables.values() if (rows.nodes > 1).any()]:
-        gpu = with_measured_nic(gpu, pd.concat(across, ignore_index=True), provenance)
-    inside = {file: rows[rows.nodes == 1] for file, rows in tables.items() if (rows.nodes == 1).any()}
-    if not (inside or profile.shape_files):
-        return gpu, None
+def _fit_pack(profile: Profile, gpu: Gpu, provenance: Provenance, progress: Callable[[str], None]) -> GpuPack | None:
+    """The GPU's pack with whatever the profile measured of it, or None if that is nothing."""
+    if profile.pack_rows is None:
+        return None
     base = hardware_of(gpu).source
-    pack = fit_pack(
-        profile.shape_files,
-        gpu,
-        base,
-        collective_tables=inside,
-        progress=lambda part: progress(f"Fitting {part}"),
-    )
-    if inside:
+    pack = fit_pack_rows(profile.pack_rows, gpu, base, lambda operator: progress(f"Fitting {operator}"))
+    if any((rows.nodes == 1).any() for rows in profile.collectives.values()):
         pack = with_unmeasured_messages(pack, base.scaled_to(pack.spec), provenance.notes)
-    theirs = pack.record.provenance
-    provenance.profiles.extend(theirs.profiles)
-    provenance.sha256.update(theirs.sha256)
-    provenance.unusable_rows.update(theirs.unusable_rows)
-    provenance.notes.extend(theirs.notes)
-    return gpu, pack
+    of_pack = pack.record.provenance
+    provenance.profiles.extend(of_pack.profiles)
+    provenance.sha256.update(of_pack.sha256)
+    provenance.unusable_rows.update(of_pack.unusable_rows)
+    provenance.notes.extend(of_pack.notes)
+    return pack
 
 
-def _with_moe_shard(by_degree: dict[int, KernelCosts], degree: int, provenance: Provenance) -> KernelCosts:
-    """A size without MoE rows takes those of the largest size that divides it."""
+def _with_derived_moe(by_degree: dict[int, KernelCosts], degree: int, notes: list[str]) -> KernelCosts:
+    """The kernels at `degree`. Without MoE rows, they take the MoE layer of the largest size that divides it."""
     for source, kernels in reversed(by_degree.items()):
         if kernels.moe is not None and degree % source == 0:
             if source != degree:
-                provenance.notes.append(
+                notes.append(
                     f"TP {degree} has no MoE rows. It is derived from TP {source}, "
                     f"as 1/{degree // source} of the weights and arithmetic."
                 )

@@ -1,32 +1,42 @@
-"""Recognising profile files, and reading any mix of them."""
+"""Reading any mix of profile files into one `Profile`."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from jaxsim.costs import Provenance
 from jaxsim.errors import InputError
-from jaxsim.fit import frontier
 from jaxsim.fit.devices import choose_gpu
-from jaxsim.fit.llmservingsim import is_llmservingsim, read_llmservingsim, read_manifests
-from jaxsim.fit.measurements import SIZES, Family, Measurements, Profile, Reading
-from jaxsim.fit.nccl_tests import is_nccl_tests, read_nccl_tests
-from jaxsim.fit.network import usable_collectives
-from jaxsim.fit.pack.aiconfigurator import read_aiconfigurator
-from jaxsim.fit.peak import Peak
-from jaxsim.fit.table import leave_out, read_csv
+from jaxsim.fit.measurements import (
+    SIZES,
+    CollectiveRows,
+    Family,
+    KernelRows,
+    Measurements,
+    Profile,
+    Reader,
+    ReadSettings,
+)
+from jaxsim.fit.nccl_tests import NcclTests
+from jaxsim.fit.profiles.aiconfigurator import AiConfigurator
+from jaxsim.fit.profiles.frontier import Frontier
+from jaxsim.fit.profiles.layer import mla_sizes
+from jaxsim.fit.profiles.llmservingsim import LlmServingSim
+from jaxsim.fit.profiles.usable import OperatorRows, collective_operator_rows, usable_collectives, usable_pack_rows
+from jaxsim.fit.table import empty_provenance, leave_out, read_csv
 from jaxsim.specs import Gpu, ModelShape, load_model
 
 Paths = str | Path | Sequence[str | Path]
 
-_FORMATS = (
-    "LLMServingSim's profiles, Frontier's or Vidur's CSV files, AIConfigurator's Parquet files or nccl-tests logs"
-)
+# A file goes to the first that recognises it.
+READERS: tuple[type[Reader], ...] = (LlmServingSim, AiConfigurator, NcclTests, Frontier)
+
+_FORMATS = f"{', '.join(reader.title for reader in READERS[:-1])} or {READERS[-1].title}"
+_TABLE_SUFFIXES = (".csv", ".parquet")
 _LOG_SUFFIXES = (".txt", ".log", ".out")
+_COMPANION_SUFFIXES = (".md", ".yaml", ".json", ".toml")  # Such files lie beside profiles, and need no note.
 
 
 def read_profile(
@@ -36,42 +46,51 @@ def read_profile(
     *,
     use_skew: bool | None = None,
 ) -> Profile:
-    """Read files, or folders of them, from one GPU. `model` and `gpu` are needed where the files do not name them.
+    """Read kernel profiles that were measured on one GPU.
 
-    `use_skew` says whether to read LLMServingSim's batches of unequal contexts; by default its manifest decides.
+    Args:
+        paths: A file or folder, or a list of them, in any mix of the formats of LLMServingSim, Frontier, Vidur,
+            AIConfigurator and nccl-tests.
+        model: A model's name, `config.json` or `ModelShape`. Needed for a per-model profile or an MLA table that does
+            not name its model. By default, the one that the files name.
+        gpu: A GPU's built-in name, spec sheet or `Gpu`. By default, the built-in GPU that the files name.
+        use_skew: Whether to read LLMServingSim's `skew.csv`, its batches of unequal contexts. By default it is read
+            unless `meta.yaml` says that skew was not profiled.
+
+    Returns:
+        The usable rows, and a count of the others by file and reason.
     """
-    provenance = Provenance(profiles=[], sha256={}, unusable_rows={}, notes=[])
-    files = _by_format(paths, provenance)
-    manifests = read_manifests(files["llmservingsim"])
-    logs = [read_nccl_tests(path, provenance) for path in files["nccl-tests"]]
-    tables = [frontier.open_frontier(path, provenance) for path in files["frontier"]]
+    provenance, pack_provenance = empty_provenance(), empty_provenance()
+    readers = [
+        reader(files, pack_provenance if reader.times_many_shapes else provenance)
+        for reader, files in _files_by_reader(paths, provenance).items()
+    ]
+    devices = {device: path for reader in readers for device, path in reader.devices.items()}
+    gpu = choose_gpu(gpu, devices, [path for reader in readers for path in reader.paths])
+    settings = ReadSettings(gpu, _choose_model(model, readers), given_model=model, use_skew=use_skew)
 
-    devices = {meta["hardware"]: folder for folder, meta in manifests.items()}
-    devices |= {device: table.path for table, names in logs for device in sorted(names)}
-    devices |= {_parquet_device(path): path for path in files["aiconfigurator"]}
-    chosen = choose_gpu(gpu, devices, unnamed=[] if devices else files["frontier"])
-    provenance.profiles.extend({"name": table.name, "gpu": ", ".join(sorted(names))} for table, names in logs)
-    provenance.profiles.extend({"name": table.name} for table in tables)
-
-    timed = [table for table, _ in logs] + [frontier.read_collective(t) for t in tables if frontier.is_collective(t)]
-    collectives = {table.name: usable_collectives(table, chosen) for table in timed}
-    operators = [table for table in tables if not frontier.is_collective(table)]
-    if not (manifests or operators):
-        return Profile(None, chosen, provenance, {}, collectives, files["aiconfigurator"])
-
-    peak = Peak(frontier.profiled_model(_choose_model(model, manifests, files["frontier"]), operators), chosen)
-    readings = read_llmservingsim(files["llmservingsim"], peak, provenance, use_skew)
-    readings += [reading for table in operators for reading in frontier.read_operators(table, peak)]
-    return Profile(
-        peak.model, chosen, provenance, _by_degree(readings, provenance), collectives, files["aiconfigurator"]
-    )
+    kernels, operators, collectives = [], [], {}
+    for reader in readers:
+        for rows in reader.read(settings):
+            match rows:
+                case KernelRows():
+                    kernels.append(rows)
+                case OperatorRows():
+                    operators.append(rows)
+                case CollectiveRows(table):
+                    collectives[table.name] = usable_collectives(table, gpu)
+    for file, timed in collectives.items():
+        if len(in_one_domain := timed[timed.nodes == 1]):
+            operators.append(collective_operator_rows(file, in_one_domain))
+    pack_rows = usable_pack_rows(operators, gpu, pack_provenance) if operators else None
+    return Profile(settings.model, gpu, provenance, _by_degree(kernels, provenance), collectives, pack_rows)
 
 
-def _by_format(paths: Paths, provenance: Provenance) -> dict[str, list[Path]]:
+def _files_by_reader(paths: Paths, provenance: Provenance) -> dict[type[Reader], list[Path]]:
     given = [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
     if not given:
         raise InputError(f"Give at least one file or folder of {_FORMATS}.")
-    files: dict[str, dict[Path, Path]] = defaultdict(dict)  # By resolved path, so that none is read twice.
+    files: dict[type[Reader], dict[Path, Path]] = {reader: {} for reader in READERS}
     for path in given:
         if not path.exists():
             raise InputError(f"{path} does not exist. Give a file or folder of {_FORMATS}.")
@@ -79,8 +98,11 @@ def _by_format(paths: Paths, provenance: Provenance) -> dict[str, list[Path]]:
         if not found:
             raise InputError(f"{path} holds no profile. Give {_FORMATS}.")
         for file in found:
-            files[_format(file)][file.resolve()] = file
-    return defaultdict(list, {name: [found[key] for key in sorted(found)] for name, found in files.items()})
+            reader = _reader_of(file)
+            if reader is None:
+                raise _unknown_format(file)
+            files[reader][file.resolve()] = file  # By resolved path, so that none is read twice.
+    return {reader: [found[key] for key in sorted(found)] for reader, found in files.items() if found}
 
 
 def _in_folder(folder: Path, provenance: Provenance) -> list[Path]:
@@ -89,61 +111,55 @@ def _in_folder(folder: Path, provenance: Provenance) -> list[Path]:
     for path in sorted(folder.rglob("*")):
         if not path.is_file() or any(part.startswith(".") for part in path.relative_to(folder).parts):
             continue
-        if path.suffix.lower() in (".csv", ".parquet") or (
-            path.suffix.lower() in _LOG_SUFFIXES and is_nccl_tests(path)
-        ):
+        suffix = path.suffix.lower()
+        if suffix in _TABLE_SUFFIXES or (suffix in _LOG_SUFFIXES and _reader_of(path)):
             found.append(path)
-        elif path.suffix.lower() not in (".md", ".yaml", ".json", ".toml"):
+        elif suffix not in _COMPANION_SUFFIXES:
             provenance.notes.append(f"{path.relative_to(folder).as_posix()} is in no known format, and was not read.")
     return found
 
 
-def _format(path: Path) -> str:
-    if path.suffix.lower() == ".parquet":
-        return "aiconfigurator"
-    if is_llmservingsim(path):
-        return "llmservingsim"
-    if path.suffix.lower() != ".csv":
-        if is_nccl_tests(path):
-            return "nccl-tests"
-        raise InputError(
+def _reader_of(path: Path) -> type[Reader] | None:
+    return next((reader for reader in READERS if reader.recognises(path)), None)
+
+
+def _unknown_format(path: Path) -> InputError:
+    if path.suffix.lower() not in _TABLE_SUFFIXES:
+        return InputError(
             f"{path} is no .csv or .parquet file, and lacks nccl-tests' '# nThread' line. Give {_FORMATS}."
         )
     columns = list(read_csv(path, nrows=0).columns)
-    if frontier.is_frontier(columns):
-        return "frontier"
     if "time_us" in columns:
-        raise InputError(f"{path} looks like LLMServingSim's. Keep its own name, in a folder tpN beside meta.yaml.")
-    raise InputError(
+        return InputError(f"{path} looks like LLMServingSim's. Keep its own name, in a folder tpN beside meta.yaml.")
+    return InputError(
         f"{path} is not a known profile: its header starts {','.join(columns)[:50]!r}. "
         "It must name columns such as time_stats.attn_prefill.median."
     )
 
 
-def _parquet_device(path: Path) -> str:
-    scratch = Provenance([], {}, {}, [])
-    read_aiconfigurator(path, scratch)
-    return scratch.profiles[0]["device"]
-
-
-def _choose_model(
-    given: ModelShape | str | Path | None, manifests: dict[Path, dict[str, Any]], unnamed: list[Path]
-) -> ModelShape:
-    names = {meta["model"]: folder for folder, meta in manifests.items()}
+def _choose_model(given: ModelShape | str | Path | None, readers: Sequence[Reader]) -> ModelShape | None:
+    """The model of the per-model files, as they timed it. None if there are no such files."""
+    files = {name: path for reader in readers for name, path in reader.models.items()}
+    if not files:
+        return None
+    names = [name for name in files if name is not None]
     if len(names) > 1:
-        found = " and ".join(f"{folder} is of {name}" for name, folder in names.items())
+        found = " and ".join(f"{files[name]} is of {name}" for name in names)
         raise InputError(f"{found}. A cost file holds one model; fit them separately.")
     if given is None and not names:
-        raise InputError(f"{unnamed[0]} does not say which model it is of. Give --model a name or a config.json.")
-    model = given if isinstance(given, ModelShape) else load_model(given or next(iter(names)))
-    if model.kv_lora_rank:
+        raise InputError(f"{files[None]} does not say which model it is of. Give --model a name or a config.json.")
+    model = given if isinstance(given, ModelShape) else load_model(given or names[0])
+    if mla_sizes(model) is not None:
         raise InputError(f"{model.name} has MLA, whose per-model profiles are not read. Simulate it with --gpu.")
-    return dataclasses.replace(model, kv_precision="bf16")  # No profiler here times another.
+    model = model.quantized(kv_cache_dtype="bfloat16")  # No profiler here times another.
+    for reader in readers:
+        model = reader.timed_model(model)
+    return model
 
 
-def _by_degree(readings: list[Reading], provenance: Provenance) -> dict[int, Measurements]:
+def _by_degree(kernels: Sequence[KernelRows], provenance: Provenance) -> dict[int, Measurements]:
     parts: dict[tuple[int, Family], list[pd.DataFrame]] = defaultdict(list)
-    for family, rows in readings:
+    for family, rows in kernels:
         for degree in rows.degree.unique():
             parts[int(degree), family].append(rows[rows.degree == degree])
     by_degree: dict[int, Measurements] = {}

@@ -12,9 +12,10 @@ from typer.testing import CliRunner
 from jaxsim.cli.fit import fit as fit_command
 from jaxsim.costs import AttentionWork, ReferencePrefill, builtin_costs, load_costs, outside_measured_range
 from jaxsim.errors import InputError
-from jaxsim.fit import fit_profile, operators, read_profile
-from jaxsim.fit.holdout import held_out_errors
-from jaxsim.fit.solver import fit_weights
+from jaxsim.fit import fit_profile, read_profile
+from jaxsim.fit.holdout import Fold, group_folds, held_out_errors, held_out_predictions, summarise
+from jaxsim.fit.kernels import operators
+from jaxsim.fit.kernels.solver import fit_weights
 
 # The most leave-one-context-out prefill error allowed, in percent.
 REAL_PROFILES = {"rtx4090-llama-3.1-8b": 3.5, "rtxpro6000-llama-3.1-8b": 2.5, "rtxpro6000-qwen3-30b-a3b": 2.5}
@@ -93,6 +94,26 @@ def test_a_held_out_size_is_never_trained_on():
 
     for folds in (None, 5):
         assert held_out_errors(rows, "size", memorise, folds).tolist() == [2.0] * 24
+
+
+def test_groups_are_dealt_whole_into_folds_and_only_tested_rows_are_predicted():
+    rows = pd.DataFrame({"group": list("cabcad"), "value": [1.0, 2, 3, 4, 5, 6]}, index=[9, 8, 7, 6, 5, 4])
+    first, second = group_folds(rows.group, 2)
+    assert rows.group[first.test].tolist() == list("caca") == rows.group[second.train].tolist()
+
+    def training_sum(train, test):
+        return np.full(len(test), train.value.sum())
+
+    assert held_out_predictions(rows, [first, second], training_sum).tolist() == [9, 9, 12, 9, 9, 12]
+    nothing_to_test = Fold(first.train, np.zeros(6, bool))
+    assert held_out_predictions(rows, [second, nothing_to_test], training_sum).to_dict() == {7: 12, 4: 12}
+
+
+def test_errors_are_summarised_by_their_size_in_percent():
+    summary = summarise(pd.Series([0.01, -0.02, 0.03, -0.04, 0.2]))
+    assert summary == pytest.approx((5, 6, 3, 13.6, 20))
+    assert summary.for_pack() == (5, 3, 13.6)
+    assert summary.for_cost_file().mean_percent == pytest.approx(6)
 
 
 def test_a_profile_with_too_few_contexts_reports_no_attention_error(profile):

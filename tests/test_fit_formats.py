@@ -13,7 +13,7 @@ from jaxsim.costs import AttentionWork, Calibration, KernelCosts
 from jaxsim.costs.pack import GemmShape, load_pack
 from jaxsim.errors import InputError
 from jaxsim.fit import fit_profile, read_profile
-from jaxsim.fit.operators import chunks_s
+from jaxsim.fit.kernels.operators import chunks_s
 from jaxsim.specs import Parallelism, load_gpu, load_model
 from jaxsim.step import Shard, hardware_of, step_cost, uniform_batch
 
@@ -103,7 +103,9 @@ def test_prefills_without_cached_tokens_keep_their_times_and_grow_as_the_pack_do
     costs = fit(files.write(tmp_path, attention=files.attention(contexts=())))
     fitted_s = costs.by_degree[1].attention.prefill(np.array(512), np.array([0, 8192]))
     pack_s = H100.prefill_s(
-        Shard(costs.model, Parallelism(), KernelCosts(), None).attention_shape(), 512, np.array([0, 8192])
+        Shard(costs.model, Parallelism(), KernelCosts(), hardware_of(costs.gpu)).attention_shape(),
+        512,
+        np.array([0, 8192]),
     )
     assert fitted_s[0] * 1e6 == pytest.approx(files.prefill_us(512), rel=0.02)
     assert np.diff(fitted_s) == pytest.approx(np.diff(pack_s), rel=0.02)

@@ -1,22 +1,36 @@
 """Reading AIConfigurator's files and fitting packs, on a made-up GPU and on the public profiles."""
 
 import itertools
+import json
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from jaxsim.costs import Provenance
-from jaxsim.costs.pack import AttentionShape, GemmShape, load_pack
+from jaxsim.costs.pack import AttentionShape, GemmShape, MlaShape, load_pack
 from jaxsim.errors import InputError
-from jaxsim.fit.pack import fit_pack, read_rows
-from jaxsim.fit.pack.holdout import held_out_errors
-from jaxsim.fit.pack.projections import with_projections
-from jaxsim.fit.pack.rows import predicted_s
-from jaxsim.fit.pack.usable import TOO_FAST
+from jaxsim.fit import fit_profile
+from jaxsim.fit.kernels.pack import held_out_shape_errors, predicted_s, read_pack_rows, with_projections
+from jaxsim.fit.pack import UNNAMED_MLA_MODELS, fit_pack
+from jaxsim.fit.profiles.usable import TOO_FAST
 from jaxsim.specs import load_gpu
 
 H100 = load_gpu("h100")
+# An MLA that shares no size with DeepSeek-V3's.
+SMALL_MLA = {
+    "model_type": "deepseek_v3",
+    "num_hidden_layers": 4,
+    "hidden_size": 2560,
+    "num_attention_heads": 32,
+    "intermediate_size": 4096,
+    "vocab_size": 1000,
+    "max_position_embeddings": 8192,
+    "q_lora_rank": 768,
+    "kv_lora_rank": 128,
+    "qk_rope_head_dim": 32,
+    "qk_nope_head_dim": 64,
+    "v_head_dim": 64,
+}
 
 
 def true_gemm_s(m, n, k):
@@ -34,15 +48,31 @@ def gemm_rows(**changes):
     return rows.assign(op_name="gemm", gemm_dtype="bfloat16", latency=latency_ms).assign(**changes)
 
 
+def true_small_mla_decode_s(decodes, context):
+    return 20e-6 + decodes * context * (128 + 32) * 2 / 2e12
+
+
+def mla_decode_rows(**changes):
+    """Attention alone, with the times of `SMALL_MLA`."""
+    sizes = itertools.product([8, 16, 32], 4 ** np.arange(5), 2 ** np.arange(8, 16))
+    rows = pd.DataFrame(sizes, columns=["num_heads", "batch_size", "isl"])
+    rows = rows.assign(op_name="generation_mla", step=0, mla_dtype="bfloat16", kv_cache_dtype="bfloat16")
+    return rows.assign(latency=1e3 * true_small_mla_decode_s(rows.batch_size, rows.isl)).assign(**changes)
+
+
+def write_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(SMALL_MLA | changes))
+    return folder / "config.json"
+
+
 def write(path, rows, device="NVIDIA H100"):
     rows.assign(device=device, framework="VLLM", version="1").to_parquet(path)
     return path
 
 
-def read(*paths, gpu=H100):
+def read(*paths, gpu=H100, model=None):
     """The usable rows, and how many were left out for each reason."""
-    provenance = Provenance([], {}, {}, [])
-    rows = read_rows(paths, gpu, provenance)
+    rows, provenance = read_pack_rows(paths, gpu, model)
     return rows, {name.split(": ")[1]: count for name, count in provenance.unusable_rows.items()}
 
 
@@ -126,11 +156,54 @@ def test_units_and_contexts_are_converted(tmp_path):
     assert rows["collectives"][["kind", "bytes"]].to_numpy().tolist() == [["all_to_all", 1024], ["all_to_all", 512]]
 
 
-def test_only_rows_of_a_whole_mla_block_are_charged_its_projections():
-    rows = pd.DataFrame({"with_projections": [True, False], "heads": 16, "tokens": 100, "cached": 0, "chunks": 3})
-    rows, pack = rows.assign(kv_precision="bf16", weight_precision="fp8"), load_pack("h100")
-    gemms_s = sum(pack.gemm_s(GemmShape(n, k, "fp8"), 300) for n, k in [(2112, 7168), (3072, 1536), (7168, 2048)])
-    assert with_projections(pack, "mla_prefill", rows).other_s.tolist() == pytest.approx([gemms_s, 0])
+@pytest.mark.parametrize(
+    ("name", "q_lora_rank", "matrices"),
+    [
+        ("deepseek-ai/DeepSeek-V3", 768, [(2112, 7168), (3072, 1536), (7168, 2048)]),
+        ("someone/small", 768, [(928, 2560), (1536, 768), (2560, 1024)]),
+        ("someone/small", None, [(160, 2560), (1536, 2560), (2560, 1024)]),
+    ],
+)
+def test_only_rows_of_a_whole_mla_block_are_charged_its_models_projections(tmp_path, name, q_lora_rank, matrices):
+    alone = mla_decode_rows(op_name="context_mla", model=name, num_heads=16, batch_size=3, isl=100, latency=0.1)[:1]
+    block = alone.assign(op_name="mla_context_module", gemm_type="fp8")
+    files = write(tmp_path / "block.parquet", block), write(tmp_path / "alone.parquet", alone)
+    rows, _ = read(*files, model=write_config(tmp_path, q_lora_rank=q_lora_rank))
+    pack = load_pack("h100")
+    gemms_s = sum(pack.gemm_s(GemmShape(n, k, "fp8"), 300) for n, k in matrices)
+    assert with_projections(pack, "mla_prefill", rows["mla_prefill"]).other_s.tolist() == pytest.approx([gemms_s, 0])
+
+
+def test_an_mla_table_is_fitted_with_the_sizes_of_its_own_model(tmp_path):
+    table = write(tmp_path / "mla.parquet", mla_decode_rows())
+    assert TOO_FAST in read(table, model="DeepSeek-V3")[1]  # Its latent would take longer than this to read.
+    costs = fit_profile(table, write_config(tmp_path))
+    assert costs.provenance.unusable_rows == {}
+    shape = MlaShape(16, latent_size=128, rope_size=32, nope_size=64, value_size=64)
+    decodes, context = np.array([2, 48, 200]), np.array([1000, 5000, 30000])
+    fitted_s = costs.pack.time_s("mla_decode", shape, decodes, decodes * context, context)
+    assert fitted_s == pytest.approx(true_small_mla_decode_s(decodes, context), rel=0.05)
+
+
+def test_each_row_of_an_mla_table_has_the_sizes_of_the_model_that_it_names(tmp_path):
+    rows = mla_decode_rows()[:3].assign(model=["someone/small", "deepseek-ai/DeepSeek-V3", "someone/small"])
+    measured, _ = read(write(tmp_path / "mla.parquet", rows), model=write_config(tmp_path))
+    assert measured["mla_decode"].latent_size.tolist() == [128, 512, 128]
+
+
+@pytest.mark.parametrize(
+    ("columns", "model", "message"),
+    [
+        ({}, None, "does not say which model's MLA it timed.*Give --model"),
+        ({"model": [None, "DeepSeek-V3"]}, None, "does not say which model's MLA it timed.*Give --model"),
+        ({"model": "Unheard-Of"}, None, "times the MLA of Unheard-Of; give its config.json as --model"),
+        ({}, "Qwen3-8B", "times MLA, which Qwen3-8B does not have"),
+        ({"model": ["one", "other"]}, "DeepSeek-V3", "times one and other, and --model can stand for only one"),
+    ],
+)
+def test_an_mla_table_of_unknown_sizes_is_refused_with_the_remedy(tmp_path, columns, model, message):
+    with pytest.raises(InputError, match=f"mla.parquet {message}"):
+        read(write(tmp_path / "mla.parquet", mla_decode_rows()[:2].assign(**columns)), model=model)
 
 
 @pytest.mark.parametrize(
@@ -164,13 +237,13 @@ def test_a_held_out_shape_is_never_trained_on():
         return 1.5 * test.time_s
 
     rows = gemm_rows(precision="bf16", time_s=1.0)
-    assert set(held_out_errors("gemm", rows, predict)) == {0.5}
-    assert held_out_errors("gemm", rows.query("n == k <= 4096"), predict).empty
+    assert set(held_out_shape_errors("gemm", rows, predict)) == {0.5}
+    assert held_out_shape_errors("gemm", rows.query("n == k <= 4096"), predict).empty
 
 
 def test_no_row_of_the_faulty_profile_that_beats_the_peak_is_kept(shared_data):
-    provenance = Provenance([], {}, {}, [])
-    rows = read_rows([shared_data / "faulty"], load_gpu("h200"), provenance)["prefill"]
+    measured, provenance = read_pack_rows([shared_data / "faulty"], load_gpu("h200"))
+    rows = measured["prefill"]
     full = rows[rows.window == 0]
     flops = 2.0 * full.chunks * full.heads * full.head_size * full.tokens**2
     assert (flops / full.time_s <= 1.1 * np.where(full.kv_precision == "fp8", 1978e12, 989e12)).all()
@@ -181,7 +254,9 @@ def test_no_row_of_the_faulty_profile_that_beats_the_peak_is_kept(shared_data):
 @pytest.mark.parametrize("folder", ["a100_sxm", "h200_sxm", "l40s"])
 def test_sound_profiles_lose_no_row_to_the_peak_and_match_their_shipped_pack(shared_data, folder):
     gpu = load_gpu(folder)
-    measured, unusable = read(shared_data / "profiles" / "aiconfigurator" / folder, gpu=gpu)
+    measured, unusable = read(
+        shared_data / "profiles" / "aiconfigurator" / folder, gpu=gpu, model=UNNAMED_MLA_MODELS.get(gpu.name)
+    )
     assert TOO_FAST not in unusable
     pack = load_pack(gpu.name)
     for operator in pack.corrections:  # On the rows that it was fitted to, a pack should beat its held-out error.

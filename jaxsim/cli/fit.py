@@ -1,4 +1,4 @@
-"""`jaxsim fit`."""
+"""The command `jaxsim fit`."""
 
 import dataclasses
 from enum import StrEnum
@@ -27,7 +27,8 @@ def fit(
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="COSTS", help="The cost file to write.")],
     model: Annotated[
-        str | None, typer.Option(help="A name or a config.json. Needed if a per-model profile does not name it.")
+        str | None,
+        typer.Option(help="A name or a config.json. Needed if a per-model profile or an MLA table does not name it."),
     ] = None,
     gpu: Annotated[
         str | None, typer.Option(help="A built-in name or a .toml spec sheet. Needed if no file names a built-in GPU.")
@@ -36,7 +37,8 @@ def fit(
         PrefillForm, typer.Option(help="Products of ramps, or the stiffer base(q) + KV*(a + b*q).")
     ] = PrefillForm.ramps,
     skew: Annotated[
-        bool | None, typer.Option(help="Fit unequal contexts to skew.csv. By default, unless meta.yaml disowns it.")
+        bool | None,
+        typer.Option(help="Fit unequal contexts to skew.csv. By default, unless meta.yaml says it was not profiled."),
     ] = None,
     keep_launch: Annotated[
         bool, typer.Option("--keep-launch", help="Leave launch overhead in CUDA_EVENT rows, as without CUDA graphs.")
@@ -50,8 +52,9 @@ def fit(
     from jaxsim.fit import fit_costs, profile_gate, read_profile
     from jaxsim.report.fit import fit_report
 
-    inside = [file for path in profiles for file in path.rglob("*") if file.suffix != ".json"]
-    check_outputs([output, report], [*profiles, *inside, *(Path(name) for name in (model, gpu) if name)])
+    # An earlier cost file may lie in a profile's folder, and may be replaced.
+    in_folders = [file for path in profiles for file in path.rglob("*") if file.suffix != ".json"]
+    check_outputs([output, report], [*profiles, *in_folders, *(Path(name) for name in (model, gpu) if name)])
     status.update("Reading")
     profile = read_profile(profiles, model, gpu, use_skew=skew)
     if profile.by_degree:

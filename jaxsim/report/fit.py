@@ -1,30 +1,37 @@
-"""What `jaxsim fit` reports."""
+"""The report of `jaxsim fit`."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxsim.costs import Costs, KernelCosts
 from jaxsim.costs.pack import OPERATORS, GpuPack
 from jaxsim.fit.gate import MOST_PERCENT, DegreeGate, Gate
 from jaxsim.fit.holdout import LEAST_SIZES
+from jaxsim.fit.kernels.operators import STRAIGHT_FROM_CONTEXT
 from jaxsim.fit.measurements import Profile
-from jaxsim.fit.operators import STRAIGHT_FROM_CONTEXT
+from jaxsim.fit.profiles.layer import layer_sizes
 from jaxsim.report.document import Block, Plot, Report, Table
 from jaxsim.report.fit_plots import plot_fit, plot_prefill
 
-# Each error's label, and the family that it is of if its absence needs explaining.
-_ROWS = {
-    "prefill": ("Prefill attention", "prefill attention"),
-    "decode": ("Decode attention", "decode attention"),
-    "long_decode": (f"  contexts from {STRAIGHT_FROM_CONTEXT}", None),
-    "mixed": ("Mixed attention", "mixed attention"),
-    "all_attention": ("All of the above", None),
-    "skew": ("Unequal contexts", None),
-    "chunks": ("Several prefills", None),
-    "dense": ("Dense layers", "dense layers"),
-    "head": ("Output head", "head"),
-    "moe": ("MoE", "MoE"),
+
+class _ErrorRow(NamedTuple):
+    label: str
+    family: str | None = None  # The key of `KernelCosts.families`, if the error's absence needs explaining.
+
+
+_ERROR_ROWS = {
+    "prefill": _ErrorRow("Prefill attention", family="prefill attention"),
+    "decode": _ErrorRow("Decode attention", family="decode attention"),
+    "long_decode": _ErrorRow(f"  contexts from {STRAIGHT_FROM_CONTEXT}"),
+    "mixed": _ErrorRow("Mixed attention", family="mixed attention"),
+    "all_attention": _ErrorRow("All of the above"),
+    "skew": _ErrorRow("Unequal contexts"),
+    "chunks": _ErrorRow("Several prefills"),
+    "dense": _ErrorRow("Dense layers", family="dense layers"),
+    "head": _ErrorRow("Output head", family="head"),
+    "moe": _ErrorRow("MoE", family="MoE"),
 }
+_CHECKS = {None: "-", True: "yes", False: "no"}
 _VERDICTS = {
     "pass": f"pass. Held-out MAPE is at most {MOST_PERCENT:g}% at every TP degree.",
     "fail": f"fail. A pass needs a held-out MAPE of at most {MOST_PERCENT:g}% at every TP degree.",
@@ -52,12 +59,21 @@ def fit_summary(costs: Costs, gate: Gate) -> dict[str, Any]:
 
 
 def fit_report(costs: Costs, gate: Gate, profile: Profile) -> Report:
-    """Held-out errors, the profile gate, and the fit beside the measurements."""
-    blocks = [block for degree in costs.by_degree for block in _of_degree(costs, degree)]
+    """Report a fit: its held-out errors, the profile gate, and plots of the fit beside the measurements.
+
+    Args:
+        costs: From `fit_costs`.
+        gate: The gate that was given to `fit_costs`.
+        profile: The profile that was given to `fit_costs`.
+
+    Returns:
+        The report that `jaxsim fit` prints. Its `summary` is what `--json` prints, without `output`.
+    """
+    blocks = [block for degree in costs.by_degree for block in _degree_blocks(costs, degree)]
     if costs.pack is not None:
-        blocks.append(_of_pack(costs.pack))
+        blocks.append(_pack_block(costs.pack))
     if gate.by_degree:
-        blocks += _of_gate(gate)
+        blocks += _gate_blocks(gate)
     blocks += [f"Left out {rows:,} of the rows of {reason}." for reason, rows in costs.provenance.unusable_rows.items()]
     blocks += costs.provenance.notes
     caption = "These rows were fitted; the tables give the errors on rows that were held out."
@@ -80,7 +96,8 @@ def _gate_summary(gate: DegreeGate) -> dict[str, Any]:
 
 
 def _from_pack(costs: Costs, kernels: KernelCosts) -> list[str]:
-    has_experts = costs.model is not None and costs.model.experts > 0
+    """The families of operators that the model has and the profile did not measure."""
+    has_experts = costs.model is not None and layer_sizes(costs.model).experts > 0
     return [
         name for name, is_measured in kernels.families.items() if not is_measured and (name != "MoE" or has_experts)
     ]
@@ -90,13 +107,14 @@ def _percents(*percents: float | None) -> list[str]:
     return ["" if percent is None else f"{percent:.1f}%" for percent in percents]
 
 
-def _of_degree(costs: Costs, degree: int) -> list[Block]:
+def _degree_blocks(costs: Costs, degree: int) -> list[Block]:
     kernels, rows = costs.by_degree[degree], []
-    for name, (label, family) in _ROWS.items():
+    has_derived_moe = kernels.moe is not None and kernels.moe.shards > 1
+    for name, (label, family) in _ERROR_ROWS.items():
         if error := costs.held_out[degree].get(name):
             percents = _percents(error.mean_percent, error.p90_percent, error.worst_percent)
             rows.append([label, f"{error.rows:,}", *percents])
-        elif family and kernels.families[family] and not (name == "moe" and kernels.moe and kernels.moe.shards > 1):
+        elif family and kernels.families[family] and not (name == "moe" and has_derived_moe):
             rows.append([label, "too few"])
     blocks: list[Block] = [Table(["Held-out error", "Rows", "Mean", "p90", "Worst"], rows, f"TP {degree}")]
     measured = kernels.measured
@@ -112,26 +130,23 @@ def _of_degree(costs: Costs, degree: int) -> list[Block]:
     return blocks
 
 
-def _of_pack(pack: GpuPack) -> Block:
-    rows = [
-        [OPERATORS[name].title if name in OPERATORS else name, f"{count:,}", *_percents(*percents)]
-        for name, (count, *percents) in pack.record.held_out.items()
-    ]
+def _pack_block(pack: GpuPack) -> Block:
+    rows = []
+    for name, error in pack.record.held_out.items():
+        title = OPERATORS[name].title if name in OPERATORS else name
+        rows.append([title, f"{error.rows:,}", *_percents(error.median_percent, error.p90_percent)])
     if not rows:
         return "The pack's rows have too few shapes or sizes to hold any out."
     return Table(["Held-out error", "Rows", "Median", "p90"], rows, f"Any model on {pack.spec.name}")
 
 
-def _of_gate(gate: Gate) -> list[Block]:
+def _gate_blocks(gate: Gate) -> list[Block]:
     headings = "TP", "Contexts", "Grid MAPE", "Held-out MAPE", "Worst", "Rises in q, KV", "At least 0", "Verdict"
     rows = []
     for degree, each in gate.by_degree.items():
         errors = (each.held_out.mean_percent, each.held_out.worst_percent) if each.held_out else (None, None)
-        in_q, in_kv, non_negative = (
-            {None: "-", True: "yes", False: "no"}[check]
-            for check in (each.monotone_in_q, each.monotone_in_kv, each.non_negative)
-        )
-        checks = f"{in_q}, {in_kv}", non_negative, each.verdict.removesuffix(" contexts")
+        rises = f"{_CHECKS[each.monotone_in_q]}, {_CHECKS[each.monotone_in_kv]}"
+        checks = rises, _CHECKS[each.non_negative], each.verdict.removesuffix(" contexts")
         rows.append([str(degree), str(each.contexts), *_percents(each.grid_percent, *errors), *checks])
     blocks: list[Block] = [
         Table(headings, rows, "Profile gate: one request's prefill"),

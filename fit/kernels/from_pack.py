@@ -1,4 +1,4 @@
-"""Completing a profile's rows with the pack, where they measure too much or too little."""
+"""Correcting a model's rows with the GPU's pack: taking off launch overhead, and adding contexts that they lack."""
 
 import dataclasses
 from typing import Any, TypeVar
@@ -9,9 +9,10 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxsim.costs import Curve, KernelCosts, MoeCost
+from jaxsim.fit.kernels.operators import attention_work, spans_contexts
+from jaxsim.fit.kernels.solver import UNFITTED
 from jaxsim.fit.measurements import Family, Measurements
-from jaxsim.fit.operators import columns, spans_contexts
-from jaxsim.fit.solver import UNFITTED
+from jaxsim.fit.profiles.layer import layer_sizes
 from jaxsim.step import Shard
 from jaxsim.step.operators import by_tokens_s
 
@@ -22,7 +23,7 @@ _FURTHER_CACHED = (1024, 8192)  # The pack's prefill is close to straight in the
 
 
 def without_launch(rows: Measurements, shard: Shard, notes: list[str]) -> Measurements:
-    """A time between CUDA events includes the wait for the CPU's launch, which CUDA graphs remove.
+    """Take the wait for the CPU's launch, which CUDA graphs remove, off the rows that were timed with CUDA events.
 
     The launch is what the smallest rows take beyond the pack's time. A busy GPU hides some or all of it, so a kernel's
     own time lies between its row's and that less the launch. Of those times, take the nearest to the pack's.
@@ -31,7 +32,8 @@ def without_launch(rows: Measurements, shard: Shard, notes: list[str]) -> Measur
     for family, each in rows.items():
         if len(timed := each[each.with_launch]):
             pack_s, time_s = _pack_s(family, timed, shard), timed.time_s.to_numpy()
-            launch_s = max(np.median((time_s - pack_s)[pack_s <= np.quantile(pack_s, _SMALLEST_SHARE)]), 0)
+            is_small = pack_s <= np.quantile(pack_s, _SMALLEST_SHARE)
+            launch_s = max(np.median((time_s - pack_s)[is_small]), 0)
             corrected[family] = each.copy()
             corrected[family].loc[timed.index, "time_s"] = pack_s.clip(time_s - launch_s, time_s)
             launches.append(f"{family} {launch_s * 1e6:.0f}")
@@ -44,13 +46,13 @@ def without_launch(rows: Measurements, shard: Shard, notes: list[str]) -> Measur
 
 
 def with_contexts(rows: Measurements, shard: Shard, notes: list[str]) -> Measurements:
-    """Prefills that were timed with hardly any cached tokens get, as further rows, the pack's growth with them."""
+    """If prefills were timed with hardly any cached tokens, add rows that grow with them as the pack's times do."""
     if "prefill" not in rows or spans_contexts(prefills := rows["prefill"]):
         return rows
     least = prefills[prefills.cached == prefills.cached.min()]
-    rest_s = least.time_s - _pack_s("prefill", least, shard)
+    beyond_pack_s = least.time_s - _pack_s("prefill", least, shard)
     further = [least.assign(cached=least.cached + cached) for cached in _FURTHER_CACHED]
-    derived = [each.assign(time_s=rest_s + _pack_s("prefill", each, shard)) for each in further]
+    derived = [each.assign(time_s=beyond_pack_s + _pack_s("prefill", each, shard)) for each in further]
     notes.append(
         f"TP {shard.parallelism.tensor} has too few prefills over cached tokens. What those add comes from the pack."
     )
@@ -58,36 +60,43 @@ def with_contexts(rows: Measurements, shard: Shard, notes: list[str]) -> Measure
 
 
 def _pack_s(family: Family, rows: pd.DataFrame, shard: Shard) -> Float[np.ndarray, " rows"]:
-    """What `shard`, which has no measured kernels, expects of these rows."""
+    """The times that `shard`, which has no measured kernels, gives these rows."""
     shard, model = jax.tree.map(np.asarray, shard), shard.model  # So that nothing is compiled.
-    free = _free(Curve(UNFITTED, (1,)), sizes=1)
+    free_curve = _at_no_cost(Curve(UNFITTED, (1,)), sizes=1)
     match family:
         case "layer":
-            return _saved_s(shard, KernelCosts(layer=free), rows["size"]) / model.layers
+            return _saved_s(shard, KernelCosts(layer=free_curve), rows["size"]) / model.layers
         case "embedding":
-            return _saved_s(shard, KernelCosts(embedding=free), rows["size"])
+            return _saved_s(shard, KernelCosts(embedding=free_curve), rows["size"])
         case "moe":
-            moe = _free(MoeCost(UNFITTED, (1,)), sizes=2)
-            return _saved_s(shard, KernelCosts(moe=moe), rows.assignments // model.experts_per_token) / model.moe_layers
+            free_moe = _at_no_cost(MoeCost(UNFITTED, (1,)), sizes=2)
+            tokens = rows.assignments // layer_sizes(model).experts_per_token
+            return _saved_s(shard, KernelCosts(moe=free_moe), tokens) / model.moe_layers
+    return _attention_s(family, rows, shard)
+
+
+def _attention_s(family: Family, rows: pd.DataFrame, shard: Shard) -> Float[np.ndarray, " rows"]:
     pack, shape = shard.hardware.pack, shard.attention_shape()
     if family == "chunks":
-        chunks = rows.lengths.map(len).to_numpy()
         # Equal chunks with as many pairs of tokens.
         tokens = np.array([np.sqrt(np.mean(np.square(lengths))) for lengths in rows.lengths])
-        return np.asarray(pack.prefill_s(shape, tokens, rows.cached.to_numpy(), chunks))
-    tokens, cached, decodes, *contexts = columns(rows, "tokens", "cached", "decodes", "context_sum", "context_max")
-    prefill_s, decode_s = pack.prefill_s(shape, tokens, cached), pack.time_s("decode", shape, decodes, *contexts)
-    return np.asarray(prefill_s * (tokens > 0) + decode_s * (decodes > 0))
+        return np.asarray(pack.prefill_s(shape, tokens, rows.cached.to_numpy(), rows.lengths.map(len).to_numpy()))
+    work = attention_work(rows)
+    prefill_s = pack.prefill_s(shape, work.tokens, work.cached)
+    decode_s = pack.time_s("decode", shape, work.decodes, work.context_sum, work.context_max)
+    return np.where(work.tokens > 0, prefill_s, 0) + np.where(work.decodes > 0, decode_s, 0)
 
 
-def _free(module: _Cost, sizes: int) -> _Cost:
-    zeros: Any = 0 * module.basis(*np.ones(sizes))
+def _at_no_cost(module: _Cost, sizes: int) -> _Cost:
+    """`module`, which takes so many sizes, with weights of 0."""
+    zeros: Any = np.zeros_like(module.basis(*[np.ones(())] * sizes))
     return dataclasses.replace(module, weights=zeros)
 
 
 def _saved_s(shard: Shard, free: KernelCosts, tokens: pd.Series) -> Float[np.ndarray, " rows"]:
-    """The time of a family in the whole model: what the step would save if it were `free`."""
-    whole_s, rest_s = (
-        sum(by_tokens_s(each, tokens.to_numpy()).values()) for each in (shard, dataclasses.replace(shard, kernels=free))
-    )
-    return np.asarray(whole_s - rest_s)
+    """The time of one family in the whole model: what a step saves with the `free` kernels, in which it costs 0."""
+
+    def step_s(shard: Shard) -> Any:
+        return sum(by_tokens_s(shard, tokens.to_numpy()).values())
+
+    return np.asarray(step_s(shard) - step_s(dataclasses.replace(shard, kernels=free)))

@@ -1,0 +1,153 @@
+"""Training one operator's `Correction`, the small network in a pack that weighs the terms of its work."""
+
+import dataclasses
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jaxsim.costs.pack import SpecSheet
+from jaxsim.costs.pack.correction import Correction, Layers, Range, network
+from jaxsim.costs.pack.work import Work
+from jaxsim.fit.profiles.shapes import by_row, shape_columns, shape_groups, work_in_seconds
+
+
+class _Hyperparameters(NamedTuple):
+    width: int  # Of each hidden layer.
+    steps: int
+    weight_decay: float = 0.03
+    prior: float = 1e-3  # The weight of the penalty on corrections that differ between shapes, or from 0.
+
+
+_HYPERPARAMETERS = {
+    "gemm": _Hyperparameters(width=48, steps=8000, weight_decay=0.01, prior=1e-4),
+    "prefill": _Hyperparameters(width=48, steps=5000),
+    "decode": _Hyperparameters(width=48, steps=5000),
+    "mla_prefill": _Hyperparameters(width=12, steps=2000),
+    "mla_decode": _Hyperparameters(width=12, steps=2000),
+    "moe": _Hyperparameters(width=40, steps=4000, weight_decay=0.3, prior=2e-3),
+}
+# A small profile gets fewer steps and a firmer prior, or the network would learn its outliers by heart.
+_FEW_ROWS = 1000
+_FEW_ROWS_STEPS, _FEW_ROWS_PRIOR = 1000, 0.01
+
+_LEARNING_RATE = 0.02
+_WARMUP_PERCENT = 5
+_ADAM_B2 = 0.99
+_SHAPES_A_STEP = 128
+_ROWS_A_SHAPE = 8
+_NOISE = 0.02  # The loss is quadratic in relative errors below this and linear above, so outliers pull little.
+_FIRST_GUESS_SHARE = 0.3
+_LAST_LAYER_SCALE = 0.01  # So that training starts at the first guesses.
+_LEAST_PADDED_ROWS = 4**7
+_DECIMALS = 3  # Of stored weights.
+
+
+class _TrainingRows(NamedTuple):
+    """Rows sorted by shape, with every time as a share of the measured one."""
+
+    inputs: Float[Any, "rows inputs"]
+    work: Work
+    other: Float[Any, " rows"]  # What was timed along with the operator.
+    log_slack: Float[Any, " rows"]  # A prediction may be this much slower than the row at no cost.
+    first_of_shape: Int[Any, " rows"]
+    rows_of_shape: Int[Any, " rows"]
+
+
+def fit_correction(operator: str, rows: pd.DataFrame, spec: SpecSheet) -> Correction:
+    """Fit the correction that minimises the relative error on `rows`. The same rows always give the same weights."""
+    rows = rows.sort_values(shape_columns(operator, rows), ignore_index=True)
+    features = by_row(operator, rows, lambda shape, *_: shape.features())
+    unfitted = Correction(
+        layers=(),
+        gpu=spec.name,
+        feature_ranges=tuple(zip(features.min(axis=0).tolist(), features.max(axis=0).tolist(), strict=True)),
+        measured=_measured_ranges(operator, rows),
+    )
+    data = _training_rows(operator, rows, spec, unfitted)
+    settings = _HYPERPARAMETERS[operator]
+    if len(rows) < _FEW_ROWS:
+        settings = settings._replace(steps=_FEW_ROWS_STEPS, prior=_FEW_ROWS_PRIOR)
+    start = _first_layers([data.inputs.shape[1], settings.width, settings.width, data.work.corrections])
+    layers = _descend(start, jax.tree.map(_padded, data), len(rows), settings)
+    return dataclasses.replace(unfitted, layers=tuple(np.asarray(layer, float).round(_DECIMALS) for layer in layers))
+
+
+def _training_rows(operator: str, rows: pd.DataFrame, spec: SpecSheet, correction: Correction) -> _TrainingRows:
+    time_s, by_shape = rows.time_s.to_numpy(), rows.groupby(shape_columns(operator, rows)).time_s
+    return _TrainingRows(
+        inputs=by_row(operator, rows, lambda shape, *_: correction.inputs(shape, shape.kernel_precision)),
+        work=Work(*(terms_s / time_s[:, None] for terms_s in work_in_seconds(operator, rows, spec))),
+        other=np.asarray(rows.get("other_s", 0.0)) / time_s,
+        log_slack=np.log1p(np.asarray(rows.get("cached_s", 0.0)) / time_s),
+        first_of_shape=np.arange(len(rows)) - by_shape.cumcount().to_numpy(),
+        rows_of_shape=by_shape.transform("size").to_numpy(),
+    )
+
+
+def _measured_ranges(operator: str, rows: pd.DataFrame) -> tuple[Range, ...]:
+    """For each precision, the least and greatest of each dimension, of each size and of the time."""
+    tables = [
+        pd.DataFrame(shape.dimensions() | sizes).assign(
+            time_s=rows.time_s.to_numpy()[positions], precision=shape.kernel_precision
+        )
+        for positions, shape, sizes in shape_groups(operator, rows)
+    ]
+    ends = pd.concat(tables).melt("precision").groupby(["precision", "variable"]).value.agg(["min", "max"])
+    return tuple(Range(*row) for row in ends.reset_index().to_numpy().tolist())
+
+
+def _padded(column: np.ndarray) -> np.ndarray:
+    """The column in single precision, padded to a power of 4 rows so that a few compilations serve every fit."""
+    rows = max(4 ** ((len(column).bit_length() + 1) // 2), _LEAST_PADDED_ROWS)
+    padded = np.zeros((rows, *column.shape[1:]), np.int32 if column.dtype.kind == "i" else np.float32)
+    padded[: len(column)] = column
+    return padded
+
+
+def _first_layers(widths: list[int]) -> Layers:
+    random = np.random.default_rng(0)
+    layers = [random.normal(0, inputs**-0.5, (inputs + 1, outputs)) for inputs, outputs in itertools.pairwise(widths)]
+    layers[-1] *= _LAST_LAYER_SCALE
+    return tuple(layer.astype(np.float32) for layer in layers)
+
+
+def _loss(
+    layers: Layers, data: _TrainingRows, picked: Int[Array, "shapes rows"], prior: Float[ArrayLike, ""]
+) -> Float[Array, ""]:
+    """A robust loss on the logarithm of predicted over measured time, for the `picked` rows."""
+    corrections = network(layers, data.inputs[picked[:, :1]])  # Once for each shape, which is most of the work.
+    work = Work(*(terms[picked] for terms in data.work))
+    error = jnp.log(work.time_s(corrections, hbm_bytes_per_s=1.0, flops_per_s=1.0) + data.other[picked])
+    error -= error.clip(0, data.log_slack[picked])
+    # A term that a shape's rows do not pin down follows the other shapes, and failing that its first guess.
+    spread = corrections.var(axis=0).mean() + _FIRST_GUESS_SHARE * (corrections**2).mean()
+    return jnp.sqrt(error**2 + _NOISE**2).mean() + prior * spread
+
+
+@jax.jit
+def _descend(layers: Layers, data: _TrainingRows, rows: Int[ArrayLike, ""], settings: _Hyperparameters) -> Layers:
+    """Run AdamW on random batches of the first `rows` of `data`, each with a few rows from each of some shapes."""
+    by_percent = optax.warmup_cosine_decay_schedule(0, _LEARNING_RATE, warmup_steps=_WARMUP_PERCENT, decay_steps=100)
+    optimiser = optax.adamw(
+        lambda count: jnp.float32(by_percent(100 * count / settings.steps)),
+        b2=_ADAM_B2,
+        weight_decay=settings.weight_decay,
+    )
+
+    def step(count: Array, carry: tuple[Layers, Any]) -> tuple[Any, Any]:
+        layers, state = carry
+        key = jax.random.fold_in(jax.random.key(0), count)
+        draws = jax.random.uniform(key, (_SHAPES_A_STEP, 1 + _ROWS_A_SHAPE), jnp.float32)
+        any_row = (draws[:, :1] * rows).astype(jnp.int32)  # So a shape is drawn as often as it has rows.
+        picked = data.first_of_shape[any_row] + (draws[:, 1:] * data.rows_of_shape[any_row]).astype(jnp.int32)
+        updates, state = optimiser.update(jax.grad(_loss)(layers, data, picked, settings.prior), state, layers)
+        return optax.apply_updates(layers, updates), state
+
+    trained, _ = jax.lax.fori_loop(0, settings.steps, step, (layers, optimiser.init(layers)))
+    return trained

@@ -1,0 +1,234 @@
+"""AIConfigurator's Parquet files: times of vLLM's and NCCL's kernels over many shapes, one operator a file."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from jaxsim.costs import Provenance
+from jaxsim.errors import InputError
+from jaxsim.fit.measurements import Reader, ReadSettings
+from jaxsim.fit.profiles.layer import MlaSizes, mla_sizes
+from jaxsim.fit.profiles.usable import OperatorRows, with_reasons
+from jaxsim.fit.table import Table
+from jaxsim.specs import ModelShape, load_model
+
+_PRECISIONS = {
+    "bfloat16": "bf16",
+    "float16": "bf16",
+    "half": "bf16",
+    "fp8": "fp8",
+    "fp8_block": "fp8_block",
+    "nvfp4": "nvfp4",
+    "w4a16_mxfp4": "mxfp4",
+    "int4_wo": "int4",
+}
+_ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "half": 2, "int8": 1}
+_MOE_COLUMNS = {
+    "tokens": "num_tokens",
+    "hidden_size": "hidden_size",
+    "intermediate_size": "inter_size",
+    "experts": "num_experts",
+    "experts_per_token": "topk",
+    "tp": "moe_tp_size",
+    "ep": "moe_ep_size",
+}
+_SOURCE_COLUMNS = ("device", "framework", "version")
+_MS_PER_S = 1e3
+_REMEDY = "Give a file of AIConfigurator's data."
+
+
+class _Converted(NamedTuple):
+    rows: pd.DataFrame  # In the columns of the operator's shape and sizes. A cell that has no counterpart is NaN.
+    unusable: dict[str, pd.Series]  # The rows to leave out, by reason.
+
+
+class AiConfigurator(Reader):
+    """Reads AIConfigurator's Parquet files, which name their GPU."""
+
+    title = "AIConfigurator's Parquet files"
+    times_many_shapes = True
+
+    def __init__(self, paths: Sequence[Path], provenance: Provenance) -> None:
+        super().__init__(paths, provenance)
+        self._tables = [_open(path, provenance) for path in paths]
+        self.devices = {str(table.rows.device.iloc[0]): table.path for table in self._tables}
+
+    @staticmethod
+    def recognises(path: Path) -> bool:
+        return path.suffix.lower() == ".parquet"
+
+    def read(self, settings: ReadSettings) -> Iterator[OperatorRows]:
+        if len(self.devices) > 1:
+            raise InputError(f"These files are from {' and '.join(sorted(self.devices))}. Give those of one GPU.")
+        for table in self._tables:
+            try:
+                yield _read_table(table, settings.given_model)
+            except KeyError as error:
+                raise InputError(f"{table.path} has no column {error}. {_REMEDY}") from error
+
+
+def parquet_files(paths: Iterable[str | Path]) -> list[Path]:
+    """The files, with each folder replaced by the Parquet files under it."""
+    files = []
+    for path in map(Path, paths):
+        found = sorted(path.rglob("*.parquet")) if path.is_dir() else [path]
+        if not found:
+            raise InputError(f"{path} holds no Parquet file. Give one GPU's folder of AIConfigurator's data.")
+        files += found
+    return files
+
+
+def _open(path: Path, provenance: Provenance) -> Table:
+    try:
+        rows = pd.read_parquet(path)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path} as Parquet: {error}. {_REMEDY}") from error
+    table = Table(path, rows.set_axis(pd.RangeIndex(1, len(rows) + 1)), provenance, place="row")
+    if missing := [column for column in ("op_name", *_SOURCE_COLUMNS) if column not in rows]:
+        raise InputError(f"{path} has no column {missing[0]!r}. {_REMEDY}")
+    provenance.profiles.append({"name": table.name} | {column: str(rows[column].iloc[0]) for column in _SOURCE_COLUMNS})
+    return table
+
+
+def _read_table(table: Table, given_model: ModelShape | str | Path | None) -> OperatorRows:
+    name = table.rows.op_name.iloc[0]
+    convert: Callable[[Table], _Converted]
+    match name:
+        case "gemm":
+            operator, convert = "gemm", _gemm
+        case "context_attention":
+            operator, convert = "prefill", _attention
+        case "generation_attention":
+            operator, convert = "decode", _attention
+        case "context_mla" | "mla_context_module":
+            operator, convert = "mla_prefill", partial(_mla, given_model=given_model)
+        case "generation_mla" | "mla_generation_module":
+            operator, convert = "mla_decode", partial(_mla, given_model=given_model)
+        case "moe":
+            operator, convert = "moe", _moe
+        case "all_reduce" | "all_gather" | "reduce_scatter" | "alltoall":
+            operator, convert = "collectives", _collectives
+        case _:
+            raise InputError(f"{table.path} times {name!r}, which packs do not model. Leave it out.")
+    rows, unusable = convert(table)
+    unusable["a precision or routing that packs do not model"] = rows.isna().any(axis=1)
+    rows["time_s"] = pd.to_numeric(table.rows["latency"], errors="coerce") / _MS_PER_S
+    return OperatorRows(operator, with_reasons(rows, table.name, unusable))
+
+
+def _precision(table: Table, column: str) -> pd.Series:
+    return table.rows[column].map(_PRECISIONS)
+
+
+def _gemm(table: Table) -> _Converted:
+    rows = pd.DataFrame({"tokens": table.whole_numbers("m")}).assign(
+        n=table.whole_numbers("n"), k=table.whole_numbers("k"), precision=_precision(table, "gemm_dtype")
+    )
+    # On Hopper that kernel is a sawtooth in m, which no rising cost can follow. CUDA graphs pad to aligned sizes.
+    is_unaligned = (rows.precision == "fp8_block") & (rows.tokens % 4 > 0)
+    return _Converted(rows, {"fp8_block at an m that is no multiple of 4": is_unaligned})
+
+
+def _attention_sizes(table: Table) -> pd.DataFrame:
+    batch, tokens = table.whole_numbers("batch_size"), table.whole_numbers("isl")
+    step = table.whole_numbers("step", least=0)
+    if "context" in table.rows.op_name.iloc[0]:
+        sizes = {"tokens": tokens, "cached": step, "chunks": batch}
+    else:
+        sizes = {"decodes": batch, "context_sum": batch * (tokens + step), "context_max": tokens + step}
+    return pd.DataFrame(sizes).assign(
+        heads=table.whole_numbers("num_heads"), kv_precision=_precision(table, "kv_cache_dtype")
+    )
+
+
+def _attention(table: Table) -> _Converted:
+    rows = _attention_sizes(table).assign(
+        kv_heads=table.whole_numbers("num_key_value_heads"),
+        head_size=table.whole_numbers("head_dim"),
+        window=table.whole_numbers("window_size", least=0) if "window_size" in table.rows else 0,
+    )
+    if "decodes" in rows:
+        rows["context_max"] = rows.context_max.clip(upper=rows.window.where(rows.window > 0, rows.context_max))
+        rows["context_sum"] = rows.decodes * rows.context_max
+    return _Converted(rows, {})
+
+
+def _mla(table: Table, given_model: ModelShape | str | Path | None) -> _Converted:
+    """A "module" file times the whole block with its projections, and the others only its attention."""
+    is_module = "gemm_type" in table.rows
+    rows = _attention_sizes(table).assign(
+        weight_precision=_precision(table, "gemm_type") if is_module else "bf16", with_projections=is_module
+    )
+    has_fp8_queries = _precision(table, "mla_dtype") != "bf16"
+    return _Converted(
+        rows.join(_mla_columns(table, given_model)),
+        {"FP8 queries, which vLLM does not use by default": has_fp8_queries},
+    )
+
+
+def _mla_columns(table: Table, given_model: ModelShape | str | Path | None) -> pd.DataFrame:
+    """The `MlaSizes` of each row. The files give none of them, but most name each row's model.
+
+    A built-in model is known by its name. `given_model` stands for one other, or for rows that name none.
+    """
+    names = table.rows.get("model", pd.Series("", table.rows.index)).astype("string").fillna("").str.strip()
+    models = {name: _local_model(name) for name in names.unique()}
+    unknown = [name for name, model in models.items() if model is None]
+    if given_model is not None and len(unknown) > 1:
+        listed = " and ".join(name or "an unnamed model" for name in unknown)
+        raise InputError(f"{table.path} times {listed}, and --model can stand for only one. Split the file by model.")
+    sizes = []
+    for name, model in models.items():
+        model = model or _other_model(table, name, given_model)
+        if (mla := mla_sizes(model)) is None:
+            raise InputError(
+                f"{table.path} times MLA, which {model.name} does not have. "
+                "Give --model the model that it timed, or leave the file out."
+            )
+        sizes.append(mla)
+    return pd.DataFrame(sizes, list(models), MlaSizes._fields).reindex(names).set_axis(names.index)
+
+
+def _local_model(name: str) -> ModelShape | None:
+    """The model, if it can be had without asking Hugging Face. A name without its publisher is never fetched."""
+    with suppress(InputError):
+        return load_model(name.rpartition("/")[-1])
+    return None
+
+
+def _other_model(table: Table, name: str, given_model: ModelShape | str | Path | None) -> ModelShape:
+    if given_model is not None:
+        return given_model if isinstance(given_model, ModelShape) else load_model(given_model)
+    if not name:
+        raise InputError(
+            f"{table.path} does not say which model's MLA it timed, so its sizes are unknown. "
+            "Give --model that model's name or config.json, or leave the file out."
+        )
+    try:
+        return load_model(name)
+    except InputError as error:
+        raise InputError(f"{table.path} times the MLA of {name}; give its config.json as --model. {error}") from error
+
+
+def _moe(table: Table) -> _Converted:
+    rows = pd.DataFrame({ours: table.whole_numbers(theirs) for ours, theirs in _MOE_COLUMNS.items()})
+    exponent = table.rows["distribution"].replace("balanced", "0").str.removeprefix("power_law_")
+    rows = rows.assign(precision=_precision(table, "moe_dtype"), skew=pd.to_numeric(exponent, errors="coerce"))
+    return _Converted(rows, {})
+
+
+def _collectives(table: Table) -> _Converted:
+    raw = table.rows
+    is_custom_all_reduce = "allreduce_dtype" in raw
+    element_bytes = raw["allreduce_dtype" if is_custom_all_reduce else "nccl_dtype"].map(_ELEMENT_BYTES)
+    rows = pd.DataFrame({"gpus": table.whole_numbers("num_gpus")}).assign(
+        bytes=table.whole_numbers("message_size") * element_bytes,
+        kind="graph_all_reduce" if is_custom_all_reduce else raw.op_name.replace("alltoall", "all_to_all"),
+    )
+    if "backend" in raw:  # TensorRT-LLM's files have only rows under a graph.
+        return _Converted(rows, {"not under a CUDA graph": raw.backend != "vllm_graph"})
+    return _Converted(rows, {"a sum of 8-bit integers": rows.kind.str.contains("reduce") & (element_bytes == 1)})
