@@ -13,24 +13,31 @@ import jaxsim
 SIZES = ("small", "usual", "large")
 LLAMA = "Meta-Llama-3.1-8B"
 RUN = "serving_runs/rtx4090-llama-3.1-8b"
+# Lengths are log-normal, with these medians for prompts and for outputs.
+_LOG_MEDIAN_TOKENS, _LOG_SPREAD, _MOST_TOKENS = (6.7, 5.0), 0.8, 8000
 
 
 class Job(NamedTuple):
+    """One piece of work: its size in words, the command's arguments, and the same as a call from Python."""
+
     what: str
     arguments: list[Any]
     call: Callable[[], Any]
 
 
 class Inputs(NamedTuple):
+    """Makes a job's input files."""
+
     size: int  # An index into `SIZES`.
     folder: Path
     data: Path  # The public measurements.
 
     def of(self, *by_size):
+        """The one of these three values that goes with this size."""
         return by_size[self.size]
 
     def trace(self, requests: int, rate: float) -> Path:
-        """Poisson arrivals, with lengths like a chat service's."""
+        """Write a trace of Poisson arrivals, with lengths like a chat service's."""
         path, draw, arrival_s = self.folder / "trace.csv", random.Random(0), 0.0
         if not path.exists():
             with path.open("w", newline="") as stream:
@@ -38,11 +45,15 @@ class Inputs(NamedTuple):
                 rows.writerow(["arrival_s", "prompt_tokens", "output_tokens"])
                 for _ in range(requests):
                     arrival_s += draw.expovariate(rate)
-                    lengths = (min(1 + int(draw.lognormvariate(mean, 0.8)), 8000) for mean in (6.7, 5.0))
+                    lengths = (
+                        min(1 + int(draw.lognormvariate(mean, _LOG_SPREAD)), _MOST_TOKENS)
+                        for mean in _LOG_MEDIAN_TOKENS
+                    )
                     rows.writerow([f"{arrival_s:.6f}", *lengths])
         return path
 
     def study(self, *lines: str) -> Path:
+        """Write a study file."""
         path = self.folder / "study.toml"
         path.write_text("\n".join(lines))
         return path
@@ -54,6 +65,7 @@ class Inputs(NamedTuple):
 
 
 def flags(**settings: Any) -> list[Any]:
+    """Settings as command-line words."""
     return [word for name, value in settings.items() for word in ("--" + name.replace("_", "-"), value)]
 
 

@@ -9,6 +9,7 @@ import itertools
 import os
 import pty
 import queue
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,8 @@ HEADINGS = (
 
 
 class Run(NamedTuple):
+    """What one process took, and the end of what it printed."""
+
     time_s: float
     peak_mb: float
     silence_s: float  # The longest wait for anything to appear on its terminal.
@@ -33,8 +36,11 @@ class Run(NamedTuple):
 
 
 def run(command: list, core: int, cache: Path | None, by_cpu: bool) -> Run:
+    """Run a command on one core and on a terminal of its own, with `cache` as JAX's compilation cache."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
-    environment |= {"TERM": "xterm"} | ({"JAX_COMPILATION_CACHE_DIR": str(cache)} if cache else {})
+    environment["TERM"] = "xterm"
+    if cache:
+        environment["JAX_COMPILATION_CACHE_DIR"] = str(cache)
     screen, terminal = pty.openpty()
     moments_s, printed = [time.perf_counter()], b""
     pinned = ["taskset", "--cpu-list", str(core), *map(str, command)]
@@ -58,6 +64,7 @@ def run(command: list, core: int, cache: Path | None, by_cpu: bool) -> Run:
 
 
 def time_calls(name: str, inputs: Inputs, by_cpu: bool) -> None:
+    """Print the seconds that a job's Python function takes on its first call and on its second."""
     clock, job = time.process_time if by_cpu else time.perf_counter, JOBS[name](inputs)
     for _ in range(2):
         start_s = clock()
@@ -67,16 +74,19 @@ def time_calls(name: str, inputs: Inputs, by_cpu: bool) -> None:
 
 
 def row(name: str, size: str, data: Path, cores: queue.Queue, by_cpu: bool) -> str:
+    """Time one job at one size on the next free core, as a row of a Markdown table."""
     core = cores.get()
     try:
         with tempfile.TemporaryDirectory() as folder:
             job = JOBS[name](Inputs(SIZES.index(size), Path(folder), data))
             cold, cached = (run([*JAXSIM, *job.arguments], core, Path(folder, "cache"), by_cpu) for _ in range(2))
             again = [sys.executable, __file__, "--data", data, "--jobs", name, "--sizes", size, "--call-in", folder]
-            calls_s = run(again + ["--cpu"] * by_cpu, core, None, by_cpu).printed.split()[-2:]
+            if by_cpu:
+                again.append("--cpu")
+            first_s, second_s = map(float, run(again, core, None, by_cpu).printed.split()[-2:])
     finally:
         cores.put(core)
-    times = f"{cold.time_s:.1f} | {cached.time_s:.1f} | {float(calls_s[0]):.1f} | {float(calls_s[1]):.3f}"
+    times = f"{cold.time_s:.1f} | {cached.time_s:.1f} | {first_s:.1f} | {second_s:.3f}"
     silence_s = max(cold.silence_s, cached.silence_s)
     return f"| {name} | {job.what} | {times} | {cold.peak_mb:,.0f} | {cached.peak_mb:,.0f} | {silence_s:.1f} |"
 
@@ -99,8 +109,8 @@ def main() -> None:
     for core in sorted(os.sched_getaffinity(0))[: given.cores]:
         cores.put(core)
     for words in ["--help"], ["simulate", "--help"]:
-        times_s = sorted(run([*JAXSIM, *words], cores.queue[0], None, given.cpu).time_s for _ in range(5))
-        print(f"`jaxsim {' '.join(words)}`: {times_s[2]:.2f} s")
+        time_s = statistics.median(run([*JAXSIM, *words], cores.queue[0], None, given.cpu).time_s for _ in range(5))
+        print(f"`jaxsim {' '.join(words)}`: {time_s:.2f} s")
     names = [name for name in given.jobs if given.data or JOBS[name] not in ON_MEASUREMENTS]
     print(f"\n| {HEADINGS} |\n" + "| --- " * (HEADINGS.count("|") + 1) + "|")
     with ThreadPoolExecutor(cores.qsize()) as pool:

@@ -2,51 +2,45 @@
 
 import os
 import sys
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
-from typing import Any
 
 program_folder: Path | None = None  # Where `jaxsim.programs` keeps what it traces. The command sets it.
 
+_X64_VARIABLE = "JAX_ENABLE_X64"
+_users_x64 = os.environ.get(_X64_VARIABLE)
+_is_x64_pending = False  # Whether `os.environ` holds our value of that variable, for JAX to read.
 
-def configure_jax(change: Callable[[Any], None]) -> None:
-    """Call `change(jax.config)` now if JAX is imported, or else as the last step of its import.
 
-    JAX's environment variables would do as much, but child processes would inherit them.
-    """
+def enable_x64() -> None:
+    """Turn on JAX's 64-bit mode for this process, now if JAX is imported, and otherwise when it is."""
+    global _is_x64_pending
     if "jax" in sys.modules:
-        change(sys.modules["jax"].config)
+        sys.modules["jax"].config.update("jax_enable_x64", True)
+        return
+    # JAX reads the mapping `os.environ`. A child process inherits the real environment, so that is put back.
+    os.environ[_X64_VARIABLE], _is_x64_pending = "1", True
+    if _users_x64 is None:
+        os.unsetenv(_X64_VARIABLE)
     else:
-        sys.meta_path.insert(0, _AfterJax(change))
+        os.putenv(_X64_VARIABLE, _users_x64)
+
+
+def restore_environment() -> None:
+    """Take `enable_x64`'s variable out of `os.environ`, lest a copy of it be given to a child. Import JAX first."""
+    global _is_x64_pending
+    if _is_x64_pending:
+        _is_x64_pending = False
+        os.environ.pop(_X64_VARIABLE, None)
+        if _users_x64 is not None:
+            os.environ[_X64_VARIABLE] = _users_x64
 
 
 def use_quicker_compiler() -> None:
-    """For a process that owns its environment, before it computes. The older emitters compile a quarter faster."""
+    """Choose XLA's older emitters, which compile a quarter faster.
+
+    It sets `XLA_FLAGS`, so it is for a process that owns its environment, before that computes anything.
+    """
     import jaxlib
 
     if jaxlib.__version__.startswith("0.10."):  # Later ones have dropped the flag, and would abort on it.
         os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
-
-
-class _AfterJax:
-    """An import finder that leaves the finding to those after it."""
-
-    def __init__(self, change: Callable[[Any], None]) -> None:
-        self._change = change
-
-    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != "jax":
-            return None
-        later = [each for each in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(each, "find_spec")]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_configure(module: ModuleType) -> None:
-                execute(module)
-                self._change(module.config)
-
-            spec.loader.exec_module = execute_and_configure  # type: ignore[method-assign]
-        return spec

@@ -30,7 +30,12 @@ _LIBRARIES = ("jax", "jaxlib", "equinox", "numpy")
 class KeptJit(Generic[Output]):
     """`jax.jit` of a function whose keyword arguments are `static`, and which returns arrays in plain containers.
 
-    It is only `jax.jit`, unless `jax_settings.program_folder` is set and no argument is traced.
+    Its traced programs are kept on disk if `jax_settings.program_folder` is set and no argument is itself traced.
+
+    Args:
+        function: What to compile.
+        *static: The names of its keyword arguments.
+        **jit_options: Further arguments of `jax.jit`.
     """
 
     def __init__(self, function: Callable[..., Output], *static: str, **jit_options: Any) -> None:
@@ -45,12 +50,13 @@ class KeptJit(Generic[Output]):
         return self._program(folder, arguments, static)(*leaves)
 
     def compiled(self, *leaves: Any, **static: Any) -> jax.stages.Compiled:
-        """Ahead of time, for arguments that are each one array or its `ShapeDtypeStruct`."""
+        """Compile it ahead of time, for arguments that are each one array or its `ShapeDtypeStruct`."""
         if (folder := _folder()) is None:
             return self._jitted.lower(*leaves, **static).compile()
         return self._program(folder, leaves, static).lower(*leaves).compile()
 
     def _program(self, folder: Path, arguments: Any, static: dict[str, Any]) -> Any:
+        """A jitted function of the arguments' leaves, whose program is read from `folder` or else traced into it."""
         leaves, tree = jax.tree.flatten(arguments)
         types = tuple((each.shape, each.dtype.name, each.weak_type) for each in map(jax.typeof, leaves))
         signature = self._name, tree, types, tuple(static.items())
@@ -64,18 +70,23 @@ class KeptJit(Generic[Output]):
 
 
 def allow_as_outputs(*named_tuples: Any) -> None:
+    """Let a `KeptJit` function return these `NamedTuple` classes."""
     for kind in named_tuples:
         export.register_namedtuple_serialization(kind, serialized_name=f"{kind.__module__}.{kind.__qualname__}")
 
 
 def _folder() -> Path | None:
-    """A kept program is for the default backend, and is loaded onto one device, which a sharded one cannot be."""
+    """Where to keep programs, or None if they cannot be kept.
+
+    A kept program is for the default backend, and is loaded onto one device, which a sharded one cannot be.
+    """
     if jax_settings.program_folder is None or jax.device_count() > 1:
         return None
     return jax_settings.program_folder if jax.default_backend() == "cpu" or batches_in_lockstep() else None
 
 
 def _kept(path: Path, make: Callable[[], bytearray]) -> bytearray:
+    """The program stored at `path`. One that is missing or damaged is made and stored."""
     with contextlib.suppress(OSError, zlib.error):
         return bytearray(zlib.decompress(path.read_bytes()))
     program = make()
@@ -88,7 +99,7 @@ def _kept(path: Path, make: Callable[[], bytearray]) -> bytearray:
 
 @functools.cache
 def _build() -> bytes:
-    """All that a program depends on besides its arguments: jaxsim's files, the libraries and JAX's settings."""
+    """A hash of all that a program depends on but its arguments: jaxsim's files, the libraries and JAX's settings."""
     settings = {name: value for name, value in os.environ.items() if name.startswith(("JAX_", "EQX_"))}
     digest = hashlib.sha256(repr([jax.default_backend(), sorted(settings.items())]).encode())
     digest.update(" ".join(map(metadata.version, _LIBRARIES)).encode())
@@ -98,10 +109,10 @@ def _build() -> bytes:
 
 @functools.cache
 def own_files_digest() -> bytes:
-    """Of jaxsim's code and built-in data, which may change while its version number does not."""
+    """A hash of jaxsim's code and built-in data, which may change while its version number does not."""
     digest = hashlib.sha256()
     for folder, _, names in sorted(os.walk(Path(__file__).parent, followlinks=True)):
         for name in sorted(names):
-            if name.endswith((".py", ".json")):
+            if name.endswith((".py", ".json", ".toml")):
                 digest.update(Path(folder, name).read_bytes())
     return digest.digest()

@@ -60,7 +60,7 @@ def test_sensitivity_covers_the_link_under_tensor_parallelism():
         (f"{MODEL} {LOAD} --max-num-seqs 4096", "at least max_num_seqs"),
         (f"{MODEL} {LOAD} --max-num-batched-tokens {10**30}", "max_num_batched_tokens"),
         (f"{MODEL} {LOAD} --max-model-len 200000", "allows at most 131,072"),
-        (f"{MODEL} {LOAD} --num-gpu-blocks-override 1", "at least 2 blocks"),
+        (f"{MODEL} {LOAD} --num-gpu-blocks-override 1", "--num-gpu-blocks-override is 1; .* at least 2"),
         (f"{MODEL} {LOAD} --block-size 0", "block_size"),
         (f"{MODEL} {LOAD} --no-enable-chunked-prefill --max-num-batched-tokens 512", "Without chunked prefill"),
         (f"{MODEL} {LOAD} --prefix-len 64 --long-prefill-token-threshold 100", "not modelled"),

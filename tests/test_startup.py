@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 import jaxsim
 from jaxsim.cli import COMMANDS, app
+from jaxsim.serving import schedulers
 from jaxsim.serving.cluster import POLICIES
 from jaxsim.specs import Precision
 from jaxsim.specs.parallelism import ALL2ALL_BACKENDS
@@ -25,16 +26,21 @@ def run(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
 
 
-@pytest.mark.parametrize(
-    "imports", ["import jax, jaxsim", "import jaxsim, importlib.util; importlib.util.find_spec('jax'); import jax"]
-)
-def test_importing_turns_on_64_bits_in_either_order_and_in_this_process_only(imports):
-    code = (
-        f"import os; before = set(os.environ); {imports}; print(jax.numpy.result_type(1.0), *set(os.environ) - before)"
+@pytest.mark.parametrize("users", [None, "0"])
+@pytest.mark.parametrize("imports", ["import jax, jaxsim", "import jaxsim, jax"])
+def test_importing_turns_on_64_bits_in_either_order_and_in_this_process_only(imports, users, monkeypatch):
+    monkeypatch.delenv("JAX_ENABLE_X64", raising=False)
+    if users is not None:
+        monkeypatch.setenv("JAX_ENABLE_X64", users)
+    printed = run(
+        f"import os, subprocess; before = dict(os.environ); {imports}\n"
+        "print(jax.numpy.result_type(1.0))\n"
+        "print(subprocess.getoutput('echo ${JAX_ENABLE_X64-None}'))\n"
+        "jaxsim.Workload\n"
+        "print([name for name in os.environ if name.startswith('JAX') and os.environ[name] != before.get(name)])\n"
+        "print(os.environ.get('JAX_ENABLE_X64'), jax.numpy.result_type(1.0))"
     )
-    dtype, *new_variables = run(code).split()
-    assert dtype == "float64"
-    assert not [name for name in new_variables if name.startswith("JAX")]
+    assert printed.split() == ["float64", str(users), "[]", str(users), "float64"]
 
 
 def test_no_help_imports_a_slow_library():
@@ -50,7 +56,7 @@ def test_no_help_imports_a_slow_library():
 @pytest.mark.parametrize(
     ("command", "choices"),
     [
-        ("simulate", (*get_args(Precision), *ALL2ALL_BACKENDS, *FABRICS, *POLICIES)),
+        ("simulate", (*get_args(Precision), *ALL2ALL_BACKENDS, *FABRICS, *POLICIES, *schedulers.POLICIES)),
         ("train", (*PRESETS, *RECOMPUTE, *FABRICS, ",".join(get_args(Overlap)), *OPTIONS.values())),
     ],
 )

@@ -14,7 +14,7 @@ VLLM_FLAGS = set(
     quantization kv-cache-dtype max-model-len max-num-seqs max-num-batched-tokens gpu-memory-utilization block-size
     num-gpu-blocks-override long-prefill-token-threshold no-enable-prefix-caching no-enable-chunked-prefill
     async-scheduling no-async-scheduling enforce-eager trust-remote-code attention-backend kv-transfer-config nnodes
-    node-rank master-addr""".split()  # noqa: SIM905
+    node-rank master-addr scheduling-policy""".split()  # noqa: SIM905
 )
 GIB = 2**30
 

@@ -8,7 +8,6 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from jaxsim import jax_settings
 from jaxsim.cli import process, results, status
 from jaxsim.cli.interrupt import stopping_at_once
 from jaxsim.errors import InputError
@@ -30,9 +29,15 @@ COMMANDS = {
 
 
 class _LazyCommands(TyperGroup):
+    """Imports a command only to run it."""
+
+    owns_process = False  # Only `main` may change JAX's settings. A program that calls `app` keeps its own.
+
     def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
         name, _, arguments = super().resolve_command(ctx, args)
         function = getattr(importlib.import_module(f"jaxsim.cli.{name}"), str(name))
+        if self.owns_process:
+            function = process.with_jax_configured(function)
         command = typer.Typer(add_completion=False)
         command.command(name)(status.shown()(results.noting()(function)))
         return name, typer.main.get_command(command), arguments
@@ -50,8 +55,9 @@ for _name, _summary in COMMANDS.items():
 
 
 def main() -> None:
+    """Run the command in `sys.argv`, in a process of its own. Bad input exits with status 2."""
     gc.set_threshold(100_000)  # A command is short, and spends most of its time importing and tracing.
-    jax_settings.configure_jax(process.configure)
+    _LazyCommands.owns_process = True
     try:
         with stopping_at_once(), process.mending_cache():
             app()

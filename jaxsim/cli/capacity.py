@@ -13,8 +13,8 @@ from jaxsim.errors import InputError
 from jaxsim.files import check_outputs
 
 
-def _limit(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Limits. Without any, the queue must not grow")
+def _limit(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Limits. Without any, the queue must not grow")
 
 
 @with_flags(deployed=DEPLOYMENT, load=LOAD)
@@ -40,9 +40,13 @@ def capacity(
     if fewest_gpus and "replicas" in deployed:
         raise InputError("--fewest-gpus chooses the replicas. Leave --replicas out.")
     deployment, slo = jaxsim.serving.deployment_of(**deployed), slo_of(goodput)
-    limits: dict[str, Any] = limits_of(limit or []) | ({} if attainment is None else {"attainment": attainment})
+    limits: dict[str, Any] = limits_of(limit or [])
+    if attainment is not None:
+        limits["attainment"] = attainment
     check_outputs([report], inputs=input_files(deployed, load))
-    workload = workload_of(**(load if fewest_gpus or "trace" in load else {"request_rate": 1.0} | load))
+    if not fewest_gpus and "trace" not in load:
+        load.setdefault("request_rate", 1.0)  # The search scales it, so any finite rate will do.
+    workload = workload_of(**load)
 
     status.update("Searching")
     if fewest_gpus:

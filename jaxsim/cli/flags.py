@@ -7,25 +7,60 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from jaxsim.settings import Setting
+
 
 class Flag(NamedTuple):
-    """Its default is that of the Python function that gets it."""
+    """One option. If it is not typed, the Python function behind the command applies its own default.
+
+    Attributes:
+        name: The keyword that the command gets.
+        kind: The type that its text is read as.
+        help: Its line in `--help`.
+        spellings: All its flags, if they are more or other than `--name`.
+        panel: The title under which `--help` lists it.
+        hidden: Whether `--help` leaves it out.
+        required: Whether it must be typed.
+    """
 
     name: str
-    kind: type
+    kind: Any
     help: str
-    spellings: tuple[str, ...] = ()  # If more or other than `--name`.
+    spellings: tuple[str, ...] = ()
     panel: str | None = None
     hidden: bool = False
     required: bool = False
 
 
+def flags_of(settings: Iterable[Setting]) -> tuple[Flag, ...]:
+    """An option for each setting, except those that only Python can give."""
+    return tuple(
+        Flag(each.name, each.accepts[0], each.description, _spellings(each), required=each.required)
+        for each in settings
+        if each.type is not object
+    )
+
+
+def _spellings(setting: Setting) -> tuple[str, ...]:
+    """A setting's flag and its aliases. Each long name of a switch also has a --no- form."""
+    names = (setting.flag, *setting.aliases)
+    if setting.type is not bool:
+        return names
+    return tuple(f"{name}/--no-{name[2:]}" if name.startswith("--") else name for name in names)
+
+
 def panel(title: str, *flags: Flag) -> tuple[Flag, ...]:
+    """These options, listed under one title in `--help`."""
     return tuple(flag._replace(panel=title) for flag in flags)
 
 
 def with_flags(**groups: Iterable[Flag]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Put each group's options in place of the parameter of its name, which gets those that were typed."""
+    """Give a command whole groups of options.
+
+    Args:
+        **groups: For a parameter of the command, the options that take its place. The parameter gets a dict of those
+            that were typed.
+    """
     flags = {name: list(group) for name, group in groups.items()}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
@@ -38,7 +73,10 @@ def with_flags(**groups: Iterable[Flag]) -> Callable[[Callable[..., None]], Call
 
         parameters: list[inspect.Parameter] = []
         for name, own in inspect.signature(command, eval_str=True).parameters.items():
-            parameters += map(_parameter, flags[name]) if name in flags else [own.replace(kind=own.KEYWORD_ONLY)]
+            if name in flags:
+                parameters += map(_parameter, flags[name])
+            else:
+                parameters.append(own.replace(kind=own.KEYWORD_ONLY))
         gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return gathered

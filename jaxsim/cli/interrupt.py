@@ -1,4 +1,4 @@
-"""Ctrl-C, which Python does not hear while compiled code runs, and which XLA would outlast at exit."""
+"""Stopping at once on Ctrl-C. Python runs no handler while compiled code runs, and at exit it would wait for XLA."""
 
 import contextlib
 import os
@@ -19,10 +19,11 @@ _ERASE_LINE_AND_SHOW_CURSOR = "\r\x1b[2K\x1b[?25h"
 
 @contextlib.contextmanager
 def stopping_at_once() -> Iterator[None]:
-    heard, told = socket.socketpair()
-    told.setblocking(False)
-    signal.set_wakeup_fd(told.fileno())
-    threading.Thread(target=_watch, args=(heard,), daemon=True).start()
+    """End the process within a second of Ctrl-C, whatever the block is doing."""
+    receiver, sender = socket.socketpair()
+    sender.setblocking(False)
+    signal.set_wakeup_fd(sender.fileno())
+    threading.Thread(target=_watch, args=(receiver,), daemon=True).start()
     try:
         yield
     except (KeyboardInterrupt, SystemExit) as stop:
@@ -31,18 +32,20 @@ def stopping_at_once() -> Iterator[None]:
         raise
     finally:
         signal.set_wakeup_fd(-1)
-        told.close()
+        sender.close()
 
 
-def _watch(heard: socket.socket) -> None:
-    with heard:
-        while numbers := heard.recv(64):
+def _watch(receiver: socket.socket) -> None:
+    """Wait for the signal numbers that Python writes to its wake-up socket."""
+    with receiver:
+        while numbers := receiver.recv(64):
             if signal.SIGINT in numbers:
                 time.sleep(_PATIENCE_S)
                 _exit()
 
 
 def _exit() -> NoReturn:
+    """Delete half-written files, restore the terminal, and exit without any clean-up of Python's."""
     for draft in list(files.drafts):
         draft.unlink(missing_ok=True)
     if sys.stderr.isatty():

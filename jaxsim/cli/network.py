@@ -7,17 +7,18 @@ import typer
 from jaxsim.cli import options
 from jaxsim.cli.flags import with_flags
 from jaxsim.cli.results import deliver
-from jaxsim.cli.serving_flags import LINKS, NETWORK_PRICES
+from jaxsim.cli.serving_flags import NETWORK, NETWORK_PRICES
 from jaxsim.files import check_outputs
 
+# The command compares every kind of fabric, and --gpus is the whole cluster.
+_SIZES = tuple(flag for flag in NETWORK if flag.name not in ("fabric", "cluster_gpus"))
 
-@with_flags(links=LINKS, prices=NETWORK_PRICES)
+
+@with_flags(sizes=_SIZES, prices=NETWORK_PRICES)
 def network(
-    gpus: Annotated[int, typer.Option(help="In the whole cluster.")],
-    links: dict[str, Any],
+    gpus: Annotated[int, typer.Option(help="GPUs in the whole cluster.")],
+    sizes: dict[str, Any],
     prices: dict[str, Any],
-    radix: Annotated[int, typer.Option(help="Ports of a switch.")] = 64,
-    oversubscription: Annotated[float, typer.Option(help="A leaf switch's ports down, for each port up.")] = 1.0,
     gpu: Annotated[str, typer.Option(help="Whose links to take: a built-in name or a .toml spec sheet.")] = "h100",
     failures: Annotated[
         bool, options.output("Add what a lost GPU, HB domain, NIC link or rail switch does.", "--failures")
@@ -30,5 +31,5 @@ def network(
     from jaxsim.topology import make_fabric, make_prices
 
     check_outputs([report], inputs=options.files_among(gpu))
-    fabric = make_fabric(gpu, gpus, radix=radix, oversubscription=oversubscription, **links)
+    fabric = make_fabric(gpu, gpus, **sizes)
     deliver(network_report(fabric, make_prices(**prices), failures=failures), as_json, report)

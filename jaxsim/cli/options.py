@@ -5,19 +5,22 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxsim.settings import SERVING_SETTINGS
+
 
 def output(text: str, *names: str) -> Any:
+    """An option in the "Results" panel, with its help `text` and, if they are not its parameter's, its `names`."""
     return typer.Option(*names, help=text, rich_help_panel="Results")
 
 
 def files_among(*names: str | Path | None) -> list[Path | None]:
-    """Of options that take a name or a file, those that are files."""
+    """The existing files among the values of options that take a name or a file."""
     return [Path(name) for name in names if name and Path(name).is_file()]
 
 
-Model = Annotated[str, typer.Option(help="A built-in name, a Hugging Face id, or a config.json or its folder.")]
-Gpu = Annotated[str | None, typer.Option(help="A built-in name such as h200, or a .toml spec sheet.")]
-Costs = Annotated[Path | None, typer.Option(help="A cost file from `jaxsim fit` or `jaxsim calibrate`.")]
+Model = Annotated[str, typer.Option(help=SERVING_SETTINGS["model"].help)]
+Gpu = Annotated[str | None, typer.Option(help=SERVING_SETTINGS["gpu"].help)]
+Costs = Annotated[Path | None, typer.Option(help=SERVING_SETTINGS["costs"].help)]
 Goodput = Annotated[
     list[str] | None, output("An SLO in milliseconds, such as ttft:500, tpot:50 or e2el:20000. Repeatable.")
 ]

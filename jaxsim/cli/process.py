@@ -1,11 +1,12 @@
 """JAX's settings for a process that runs one command."""
 
 import contextlib
+import functools
 import gc
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,21 @@ from jaxsim import jax_settings
 _UNREADABLE_ENTRY = re.compile(r"Error reading persistent compilation cache entry for '([\w.-]+)'")
 
 
-def configure(config: Any) -> None:
-    """Compiling takes longer than simulating, so keep the results, in the user's own cache if there is one."""
+def with_jax_configured(command: Callable[..., None]) -> Callable[..., None]:
+    """Import and configure JAX just before a command runs, so that its `--help` and its usage errors do without."""
+
+    @functools.wraps(command)
+    def configured(**arguments: Any) -> None:
+        _configure_jax()
+        command(**arguments)
+
+    return configured
+
+
+def _configure_jax() -> None:
+    """Run on the CPU, and keep what is compiled in the user's cache, since compiling takes longer than simulating."""
+    from jax import config
+
     if config.values["jax_compilation_cache_dir"] is None:
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         config.update("jax_compilation_cache_dir", str(caches / "jaxsim"))
@@ -30,7 +44,7 @@ def configure(config: Any) -> None:
 
 
 def allow_accelerators() -> None:
-    """Undo `configure`'s choice of the CPU. Call it before anything is computed."""
+    """Undo a command's choice of the CPU. Call it before anything is computed."""
     import jax
 
     jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS"))
@@ -53,7 +67,7 @@ def mending_cache() -> Iterator[None]:
 
 
 def _delete_entries(function: str) -> bool:
-    """All of that function's, since the warning does not say which. Returns whether they are gone."""
+    """Delete all the cache entries of a function, since the warning does not say which. Return whether they went."""
     if jax_settings.program_folder is None:
         return False
     try:

@@ -1,4 +1,4 @@
-"""How every command ends."""
+"""Printing a command's report or JSON, with the notes that its readers made."""
 
 import contextlib
 import dataclasses
@@ -7,22 +7,20 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
 
+import jaxsim
 from jaxsim.cli import status
 from jaxsim.errors import InputNote
-
-if TYPE_CHECKING:
-    from jaxsim.report.document import Report
 
 _notes: dict[str, InputNote] = {}
 
 
 @contextlib.contextmanager
 def noting() -> Iterator[None]:
-    """Keep what the readers have to say for `deliver`. Other warnings are shown as usual."""
+    """Collect `InputNote` warnings for `deliver`. Other warnings are shown as usual."""
     show = warnings.showwarning
 
     def keep(message: Warning | str, *where: Any) -> None:
@@ -39,10 +37,16 @@ def noting() -> Iterator[None]:
             _notes.clear()
 
 
-def deliver(report: "Report", as_json: bool, page: Path | None, written: Sequence[Path | None] = ()) -> None:
-    """Write the `page` if one is asked for, and print the report or its summary.
+def deliver(
+    report: "jaxsim.report.Report", as_json: bool, page: Path | None, written: Sequence[Path | None] = ()
+) -> None:
+    """End a command: print its report, and write its page.
 
-    `written` are the command's other files, to tell of.
+    Args:
+        report: The results. The notes that `noting` collected are added to it.
+        as_json: Print its summary as one JSON object, and not its tables.
+        page: Where to write it as HTML, or None.
+        written: The other files that the command wrote, which the last line names. None is skipped.
     """
     if _notes:
         left_out = sum((Counter(note.left_out) for note in _notes.values()), Counter[str]())

@@ -5,14 +5,23 @@ from typing import Any, NamedTuple
 
 
 class Command(NamedTuple):
+    """A shell command that starts a design, or one pool of it.
+
+    Attributes:
+        what: What it starts, in a few words.
+        line: The command, quoted for a POSIX shell.
+        notes: What its arguments cannot say.
+        environment: The variables that the program needs, as NAME=VALUE.
+    """
+
     what: str
-    line: str  # Quoted for a POSIX shell.
-    notes: tuple[str, ...] = ()  # What the arguments cannot say.
-    environment: tuple[str, ...] = ()  # What the program needs set, as NAME=VALUE.
+    line: str
+    notes: tuple[str, ...] = ()
+    environment: tuple[str, ...] = ()
 
 
 def words(options: Mapping[str, Any]) -> list[str]:
-    """Flags with their values. True is a bare flag, and False or None is left out."""
+    """Options as command-line words. True is a bare flag, and False or None is left out."""
     listed = []
     for name, value in options.items():
         if value is True:

@@ -1,78 +1,86 @@
-"""The names that a study accepts, and their types, read from the functions that take them."""
+"""The keys that a study accepts, and the check of a key's value."""
 
-import dataclasses
+import inspect
 import math
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from types import NoneType
+from typing import Any, Literal
 
+import msgspec
 import numpy as np
 
 from jaxsim.errors import InputError
-from jaxsim.serving import deploy
-from jaxsim.serving.disaggregation import PREFIXES
-from jaxsim.serving.load import workload_of
-from jaxsim.specs import Gpu, load_gpu, parse_bandwidth, parse_duration, parse_size
+from jaxsim.settings import LOAD_SETTINGS, POOL_PREFIXES, SERVING_SETTINGS, NetworkConfig, Setting, settings_of
+from jaxsim.settings.base import PLAIN_TYPES
+from jaxsim.specs import Gpu, load_gpu
 from jaxsim.topology import Prices, make_fabric
 from jaxsim.training import Layout, Recipe, training_job
 from jaxsim.training.space import OPTIONS
-from jaxsim.workload import generate
 
 Kind = Literal["serving", "training"]
 Settings = dict[str, Any]
 
-_UNITS: dict[str, tuple[Callable[[str], float], str]] = {
-    "bandwidth": (parse_bandwidth, "450GB/s"),
-    "latency": (parse_duration, "2us"),
-    "memory": (parse_size, "80GiB"),
-}
 _WANTED = {bool: "true or false", float: "a number", int: "a whole number", str: "text in quotes"}
+_EXAMPLES = {"bytes/s": "450GB/s", "s": "2us", "bytes": "80GiB"}
 
 
-class Setting(NamedTuple):
-    type: type  # One of `_WANTED`.
-    objects: tuple[Any, ...] = ()  # What Python may give instead. `Path` marks text that may name a file.
+def _arguments_of(function: Callable[..., Any]) -> dict[str, Setting]:
+    """The annotated arguments of a function or dataclass, as settings."""
 
-
-def _settings_of(function: Any, *but: str) -> dict[str, Setting]:
-    """The annotated arguments that a file or a program can give."""
-
-    def classes(hint: Any) -> list[type]:
+    def classes(hint: Any) -> list[Any]:
         if typing.get_origin(hint) is Literal:
             return [str]
         return [each for part in typing.get_args(hint) for each in classes(part)] or [hint]
 
     settings = {}
     for name, hint in typing.get_type_hints(function).items():
-        kinds = [kind for kind in classes(hint) if isinstance(kind, type) and kind not in (type(None), Any)]
-        if kinds and name not in ("return", *but):
-            plain = next((kind for kind in _WANTED if kind in kinds), object)
-            settings[name] = Setting(plain, tuple(kind for kind in kinds if kind not in _WANTED))
+        accepts = tuple(kind for kind in classes(hint) if isinstance(kind, type) and kind not in (NoneType, Any))
+        if accepts and name != "return":
+            settings[name] = Setting(name, accepts)
     return settings
+
+
+def _named(*settings: Setting) -> dict[str, Setting]:
+    return {setting.name: setting for setting in settings}
+
+
+def chosen(settings: Settings, names: Container[str]) -> Settings:
+    """The entries of `settings` that are among `names`."""
+    return {name: value for name, value in settings.items() if name in names}
 
 
 # Keys of a spec sheet that override the chosen GPU's: its field, and the field's value for 1.
 _SPEC_FIELDS = {
     "memory": ("memory_bytes", 1),
     "memory_bandwidth": ("memory_bandwidth_bytes_per_s", 1),
-    **{f"{arithmetic}_tflops": (f"{arithmetic}_flops_per_s", 1e12) for arithmetic in ("bf16", "fp8", "fp4")},
+    **{f"{precision}_tflops": (f"{precision}_flops_per_s", 1e12) for precision in ("bf16", "fp8", "fp4")},
 }
-SPEC = dict.fromkeys(_SPEC_FIELDS, Setting(float))
-_NETWORK_PRICES = {field.name: Setting(float) for field in dataclasses.fields(Prices)}
-POOL = _settings_of(deploy) | _NETWORK_PRICES | SPEC
-LOAD = _settings_of(generate) | _settings_of(workload_of)
-NETWORK = _settings_of(make_fabric, "gpu", "gpus", "kind", "pack", "pipelined", "whole_domains")
-JOB = _settings_of(training_job) | _settings_of(Recipe) | NETWORK
-GPU_PRICES = dict.fromkeys(("gpu_usd", "gpu_power_w"), Setting(float))
-PRICES = _NETWORK_PRICES | GPU_PRICES
+SPEC = _named(
+    Setting("memory", (str, float), unit="bytes"),
+    Setting("memory_bandwidth", (str, float), unit="bytes/s"),
+    *(Setting(name, (float,), unit="TFLOP/s") for name in _SPEC_FIELDS if name.endswith("_tflops")),
+)
+
+# The keys of a serving study.
+POOL = SERVING_SETTINGS | SPEC
+LOAD = LOAD_SETTINGS
+_BY_POOL = {prefix + name: setting for prefix in POOL_PREFIXES for name, setting in POOL.items() if name != "model"}
+_GOALS = _named(Setting("goodput", (str,)), Setting("at_capacity", (bool,)))
+
+# The keys of a training study.
+NETWORK = chosen(settings_of(NetworkConfig), inspect.signature(make_fabric).parameters)
+JOB = _arguments_of(training_job) | _arguments_of(Recipe) | NETWORK
+GPU_PRICES = _named(Setting("gpu_usd", (float,), unit="USD"), SERVING_SETTINGS["gpu_power_w"])
+PRICES = chosen(SERVING_SETTINGS, inspect.signature(Prices).parameters) | GPU_PRICES
 # The field of `Layout` that each flag sets.
 LAYOUT_FIELDS = {OPTIONS.get(field, field).lstrip("-").replace("-", "_"): field for field in Layout._fields}
-_LAYOUT = dict.fromkeys(LAYOUT_FIELDS, Setting(int)) | {"recompute": Setting(str), "sequence_parallel": Setting(bool)}
+_LAYOUT_TYPES = {"recompute": str, "sequence_parallel": bool}
+_LAYOUT = _named(*(Setting(name, (_LAYOUT_TYPES.get(name, int),)) for name in LAYOUT_FIELDS))
 
-_POOLS = {prefix + name: setting for prefix in PREFIXES for name, setting in POOL.items() if name != "model"}
 SETTINGS: dict[Kind, dict[str, Setting]] = {
-    "serving": POOL | LOAD | {"goodput": Setting(str), "at_capacity": Setting(bool)} | _POOLS,
+    "serving": POOL | LOAD | _GOALS | _BY_POOL,
     "training": JOB | _LAYOUT | SPEC | PRICES,
 }
 # The metrics that a GPU without a price or without watts lacks, each with the setting that gives it.
@@ -85,58 +93,81 @@ SETTING_BEHIND = {
         "gpu_power_w",
     ),
 }
-_ALIASES = {
-    "profile": "use_profile",
-    "q": "quantization",
+
+
+def _as_name(key: str) -> str:
+    return key.strip().lower().lstrip("-").replace("-", "_")
+
+
+_SERVING_ALIASES = {
     "watts": "gpu_power_w",
-    **{field: name for name, field in LAYOUT_FIELDS.items()},
     **{f"random_{name}": name for name in LOAD},
+    **{_as_name(alias): name for name, setting in (POOL | LOAD).items() for alias in setting.aliases},
+}
+_LAYOUT_ALIASES = {field: name for name, field in LAYOUT_FIELDS.items()}
+# Each kind also knows the other's short names, so that an error can say which kind has that setting.
+_ALIASES: dict[Kind, dict[str, str]] = {
+    "serving": _LAYOUT_ALIASES | _SERVING_ALIASES,
+    "training": _SERVING_ALIASES | _LAYOUT_ALIASES,
 }
 
 
 def canonical(key: str, kind: Kind) -> str:
-    """A flag's name in any spelling, as the functions have it."""
-    name = key.strip().lower().lstrip("-").replace("-", "_")
-    pool, aliases = prefix_of(name), _ALIASES | ({"ep": "enable_expert_parallel"} if kind == "serving" else {})
-    return pool + aliases.get(name.removeprefix(pool), name.removeprefix(pool))
+    """The name of the setting that a key stands for, in any of its flag's spellings."""
+    name = _as_name(key)
+    prefix = prefix_of(name)
+    plain = name.removeprefix(prefix)
+    return prefix + _ALIASES[kind].get(plain, plain)
 
 
 def prefix_of(name: str) -> str:
-    """Of the pool that it sets, or nothing."""
-    return next((prefix for prefix in PREFIXES if name.startswith(prefix)), "")
+    """The prefix of the pool that a name sets, or nothing."""
+    return next((prefix for prefix in POOL_PREFIXES if name.startswith(prefix)), "")
 
 
 def flag(name: str) -> str:
+    """A setting's name as a study file spells it."""
     return name.replace("_", "-")
 
 
 def checked_value(name: str, setting: Setting, value: Any, *, needs_unit: bool = False) -> Any:
-    """Of the setting's type. A quantity becomes bytes, seconds or bytes per second."""
+    """Refuse a value of the wrong type. Bounds are left to each design, so that a range may cross them.
+
+    Args:
+        name: The key, for an error.
+        setting: What the key stands for.
+        value: One value.
+        needs_unit: Whether a bandwidth, latency or size must be text with its unit, as in a file.
+
+    Returns:
+        The value in the setting's type, with a quantity in bytes, seconds or bytes per second.
+    """
     value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, setting.objects):
+    objects = tuple(kind for kind in setting.classes if kind not in (*PLAIN_TYPES, NoneType))
+    if isinstance(value, objects):
         return str(value) if isinstance(value, Path) else value
-    parse, example = _UNITS.get(name.rpartition("_")[2], (None, ""))
-    if parse and isinstance(value, str):
-        try:
-            return float(parse(value))
-        except InputError as error:
-            raise InputError(f"{flag(name)}: {error}") from None
-    if parse and needs_unit:
+    if setting.type is object:
+        raise InputError(f"{flag(name)} is {value!r:.60}; give a {objects[0].__name__}, from Python.")
+    if setting.is_quantity and isinstance(value, str):
+        return setting.parsed(value, flag(name))
+    if setting.is_quantity and needs_unit:
+        example = _EXAMPLES[setting.unit]
         raise InputError(f'{flag(name)} is {value!r}; give it with its unit and in quotes, such as "{example}".')
-    if setting.type is float and value == "inf":
-        value = math.inf
-    if type(value) in (int, float) and abs(value) < 2**63 and setting.type is int and value % 1 == 0:
-        return int(value)
-    if type(value) in (int, float) and setting.type is float and (abs(value) < 2**63 or abs(value) == math.inf):
-        return float(value)
-    if type(value) is setting.type and setting.type in (bool, str):
+    try:
+        return msgspec.convert(_respelled(value, setting.type), setting.type)
+    except msgspec.ValidationError:
+        raise InputError(f"{flag(name)} is {value!r:.60}; give {_WANTED[setting.type]}.") from None
+
+
+def _respelled(value: Any, kind: type) -> Any:
+    """Where we differ from msgspec: 8.0 is a whole number, "inf" is a number, and NaN or a vast number is none."""
+    if kind is float and isinstance(value, str) and value == "inf":
+        return math.inf
+    if type(value) not in (int, float):
         return value
-    wanted = _WANTED.get(setting.type) or f"a {setting.objects[0].__name__}, from Python"
-    raise InputError(f"{flag(name)} is {value!r:.60}; give {wanted}.")
-
-
-def chosen(settings: Settings, names: Any) -> Settings:
-    return {name: value for name, value in settings.items() if name in names}
+    if not abs(value) < 2**63 and abs(value) != math.inf:
+        return None
+    return int(value) if kind is int and value % 1 == 0 else value
 
 
 def spec_fields(gpu: Gpu, settings: Settings) -> Settings:
@@ -149,15 +180,19 @@ def spec_fields(gpu: Gpu, settings: Settings) -> Settings:
 
 
 def check_spec(gpu: Gpu, name: str, value: float) -> None:
+    """Refuse a key of `SPEC` whose value is not positive, or that changes a figure which `gpu` lacks."""
     if not 0 < value < math.inf:
         raise InputError(f"{flag(name)} is {value}; give a finite number above 0.")
-    if not getattr(gpu, _SPEC_FIELDS[name][0]):
+    field, _ = _SPEC_FIELDS[name]
+    if not getattr(gpu, field):
         raise InputError(f"{gpu.name} has no {flag(name)} to change. Describe such a GPU with a spec sheet.")
 
 
 def gpu_of(gpu: Any) -> Gpu:
+    """The GPU that a `gpu` setting names, or is."""
     return gpu if isinstance(gpu, Gpu) else load_gpu(gpu)
 
 
 def is_list(value: Any) -> bool:
+    """Whether a value is a sequence of values. Text is not."""
     return isinstance(value, list | tuple | range | np.ndarray)

@@ -1,9 +1,7 @@
 """One description of a design space and a goal, for serving or for training."""
 
 import copy
-import dataclasses
 import difflib
-import math
 from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +16,6 @@ from jaxsim.search.settings import (
     SETTING_BEHIND,
     SETTINGS,
     Kind,
-    Setting,
     Settings,
     canonical,
     checked_value,
@@ -26,26 +23,39 @@ from jaxsim.search.settings import (
     is_list,
     prefix_of,
 )
-from jaxsim.search.variables import Choices, Range, Variable
-from jaxsim.serving.disaggregation import PREFIXES
+from jaxsim.search.variables import RANGE_KEYS, Choices, Range, Variable, checked_range
 from jaxsim.serving.load import slo_of
+from jaxsim.settings import POOL_PREFIXES, Setting
 
-MAX_POINTS = 1_000_000  # Of one range.
-_RANGE_KEYS = ("min", "max", "log", "points", "step")
 _REQUIRED: dict[Kind, tuple[str, ...]] = {"serving": ("model",), "training": ("model", "gpu", "gpus")}
 _OWN_KEYS = ("maximize", "minimize", "constraints", "prefill", "decode", "variables")
 
 
 class Study:
-    """Settings under the names of the flags of `jaxsim simulate` or, with a `global_batch_size`, of `jaxsim train`.
+    """A space of designs, for serving or for training, with what to ask of them.
 
-    A value is fixed, a list holds choices, and a `Range` or a dict with `min` and `max` is a range. A dict keyed by
-    GPU gives each its own value. `prefill` and `decode` are dicts of one pool's settings. `maximize` and `minimize`
-    name up to two metrics, and `constraints` maps metrics to dicts with `min` or `max`. Paths start from `folder`.
+    Args:
+        maximize: A metric's name, or a list of them. From Python it may be a function of the result.
+        minimize: The same. There may be two objectives in all, and by default there is none.
+        constraints: For each metric or numeric setting, a dict with `min`, `max` or both. By default none.
+        folder: Where relative paths start. By default, the working directory.
+        source: The file that it was read from, if any. With one, quantities need their units.
+        **settings: The flags of `jaxsim simulate` or, with a `global_batch_size`, of `jaxsim train`, with underscores.
+            Those commands' `--help` lists them, and docs/sweeps.md has the few further keys. A plain value is fixed,
+            a list holds choices, a `Range` or a dict with `min` and `max` is a range, and a dict keyed by GPU gives
+            each GPU its own value. `prefill` and `decode` are dicts of one pool's settings.
+
+    Attributes:
+        kind: "serving" or "training".
+        fixed: The settings with one value. Here and below, quantities are in bytes, seconds and bytes per second.
+        by_gpu: The settings with a value for each GPU.
+        variables: The settings with choices or a range.
+        objectives: What to maximize or minimize.
+        constraints: The bounds, by metric.
     """
 
     kind: Kind
-    fixed: Settings  # Quantities are in bytes, seconds and bytes per second, as are the variables'.
+    fixed: Settings
     by_gpu: dict[str, Settings]
     variables: dict[str, Variable]
     objectives: tuple[Objective, ...]
@@ -70,27 +80,36 @@ class Study:
         if missing := [name for name in _REQUIRED[self.kind] if name not in named]:
             raise InputError(f"A {self.kind} study needs {' and '.join(missing)}.")
         self._share_tables_by_gpu()
-        for name, values in self.by_gpu.items():
-            gpus = self.values(self._gpu_key(name))
-            if not gpus or not all(isinstance(gpu, str) and gpu in values for gpu in gpus):
-                raise InputError(
-                    f"{flag(name)} has the keys {', '.join(map(str, values))}. A range needs min and max, and a "
-                    f"table by GPU needs each GPU of the study: {', '.join(map(str, gpus))}."
-                )
+        self._check_tables_by_gpu()
         for goodput in self.values("goodput"):
             slo_of(goodput)
         self.objectives = objectives_of(maximize, minimize)
         self.constraints = constraints_of({} if constraints is None else constraints)
 
     def settings(self, design: Mapping[str, Any], names: Container[str] | None = None) -> Settings:
-        """All that describe one design, or those among `names`, from its variables' values. Paths are absolute."""
+        """Give every setting of one design.
+
+        Args:
+            design: A value for each variable.
+            names: The settings that are wanted. By default, all.
+
+        Returns:
+            The fixed settings, the design's and its GPU's, by name. Paths are absolute.
+        """
         names = SETTINGS[self.kind] if names is None else names
         settings = self.fixed | {name: design[name] for name in self.variables if name in design}
         settings |= {name: by[settings[self._gpu_key(name)]] for name, by in self.by_gpu.items() if name in names}
         return {name: self.resolved(name, value) for name, value in settings.items() if name in names}
 
     def with_trace(self, trace: str | Path) -> "Study":
-        """On the whole of another trace, in place of its own or of its generated traffic. The pace stays."""
+        """Copy a serving study onto another trace. `rate_scale` and `max_concurrency` stay.
+
+        Args:
+            trace: The file, all of which takes the place of the study's own trace or generated requests.
+
+        Returns:
+            The changed study.
+        """
         replaced = LOAD.keys() - {"rate_scale", "max_concurrency"}
         if self.kind != "serving" or replaced & (self.variables.keys() | self.by_gpu.keys()):
             raise InputError("--trace needs a serving study whose requests are not among its variables.")
@@ -100,23 +119,24 @@ class Study:
         return study
 
     def values(self, name: str) -> list[Any]:
-        """All that a setting takes, or a range's ends."""
+        """The values that the setting `name` takes in this study, or the ends of its range."""
         variable = self.variables.get(name)
         if variable is not None:
             return list(variable.values) if isinstance(variable, Choices) else [variable.min, variable.max]
         return [self.fixed[name]] if name in self.fixed else list(self.by_gpu.get(name, {}).values())
 
     def resolved(self, name: str, value: Any) -> Any:
-        """A file's name as a path, and any other value as a plain one."""
+        """A value of the setting `name`, as a full path if it names a file, and otherwise as a plain Python value."""
         value = value.item() if isinstance(value, np.generic) else value
-        if not isinstance(value, str) or Path not in SETTINGS[self.kind][name].objects:
+        if not isinstance(value, str) or Path not in SETTINGS[self.kind][name].accepts:
             return value
         path = self.folder / Path(value).expanduser()
         is_name = name.endswith(("model", "gpu")) and not value.endswith((".json", ".toml"))
-        return value if is_name and not (name == "model" and (path / "config.json").is_file()) else path
+        is_model_folder = name == "model" and (path / "config.json").is_file()
+        return value if is_name and not is_model_folder else path
 
     def files(self) -> dict[str, Path]:
-        """Those that it names and that exist, by their names in it."""
+        """The existing files that the study names, by their names in it."""
         names = (*self.fixed, *self.by_gpu, *self.variables)
         paths = [(value, self.resolved(name, value)) for name in names for value in self.values(name)]
         return {value: path for value, path in paths if isinstance(path, Path) and path.is_file()}
@@ -140,17 +160,28 @@ class Study:
         return f"Study({', '.join(f'{name}={value!r}' for name, value in parts.items())})"
 
     def _gpu_key(self, name: str) -> str:
+        """The setting whose value is the key into a table by GPU for `name`."""
         return prefix_of(name) + "gpu" if self.values(prefix_of(name) + "gpu") else "gpu"
 
     def _share_tables_by_gpu(self) -> None:
-        """A pool with a GPU of its own looks that one up."""
-        prefixes = [prefix for prefix in PREFIXES if self.values(prefix + "gpu")]
+        """Give each pool that has a GPU of its own a copy of the tables by GPU, in which to look that one up."""
+        prefixes = [prefix for prefix in POOL_PREFIXES if self.values(prefix + "gpu")]
         for name in sorted(self.by_gpu.keys() & POOL.keys()):
             self.by_gpu |= {prefix + name: self.by_gpu[name] for prefix in prefixes if not self.values(prefix + name)}
-            if len(prefixes) == len(PREFIXES):
+            if len(prefixes) == len(POOL_PREFIXES):
                 del self.by_gpu[name]
 
+    def _check_tables_by_gpu(self) -> None:
+        for name, values in self.by_gpu.items():
+            gpus = self.values(self._gpu_key(name))
+            if not gpus or not all(isinstance(gpu, str) and gpu in values for gpu in gpus):
+                raise InputError(
+                    f"{flag(name)} has the keys {', '.join(map(str, values))}. A range needs min and max, and a "
+                    f"table by GPU needs each GPU of the study: {', '.join(map(str, gpus))}."
+                )
+
     def _setting(self, name: str) -> Setting:
+        """The setting of this name. An unknown one is refused, with the likeliest remedy."""
         known = SETTINGS[self.kind]
         if name in known:
             return known[name]
@@ -165,16 +196,18 @@ class Study:
         raise InputError(f"{flag(name)} is not a setting of a {self.kind} study. {remedy}")
 
     def _add(self, name: str, setting: Setting, value: Any) -> None:
+        """File a key's value under `variables`, `by_gpu` or `fixed`, by its form."""
+
         def checked(value: Any) -> Any:
             if name in ("goodput", "overlap") and is_list(value):
                 value = ",".join(map(str, value))
             return checked_value(name, setting, value, needs_unit=self.source is not None)
 
         if isinstance(value, Range):
-            value = {key: getattr(value, key) for key in _RANGE_KEYS if getattr(value, key) is not None}
+            value = {key: getattr(value, key) for key in RANGE_KEYS if getattr(value, key) is not None}
         value = value.values if isinstance(value, Choices) else value
-        if isinstance(value, Mapping) and (not value or value.keys() & _RANGE_KEYS):
-            self.variables[name] = _range(name, setting, dict(value), checked)
+        if isinstance(value, Mapping) and (not value or value.keys() & RANGE_KEYS):
+            self.variables[name] = checked_range(flag(name), setting.type, value, checked)
         elif isinstance(value, Mapping):
             self.by_gpu[name] = {gpu: checked(each) for gpu, each in value.items()}
         elif is_list(value) and (name != "goodput" or any(map(is_list, value))):  # That flag is repeated.
@@ -187,7 +220,7 @@ class Study:
 
 
 def _flattened(settings: Mapping[str, Any], kind: Kind, prefix: str = "") -> Settings:
-    """Under canonical names, without the tables that only group them."""
+    """The settings under their canonical names, without the tables that only group them."""
     named: Settings = {}
     for key, value in settings.items():
         name = canonical(prefix + key, kind)
@@ -199,32 +232,3 @@ def _flattened(settings: Mapping[str, Any], kind: Kind, prefix: str = "") -> Set
             raise InputError(f"{flag(min(twice))} is given twice. Keep one.")
         named |= inner
     return named
-
-
-def _range(name: str, setting: Setting, given: dict[str, Any], checked: Any) -> Range:
-    if setting.type not in (int, float):
-        raise InputError(f"{flag(name)} is not a number, so it has no range. Give a list of choices.")
-    if not {"min", "max"} <= given.keys() <= set(_RANGE_KEYS):
-        raise InputError(
-            f"The range of {flag(name)} has {', '.join(given) or 'no keys'}. "
-            "It needs min and max, and may have log, points and step."
-        )
-    given |= {key: checked(given[key]) for key in ("min", "max", "step") if key in given}
-    span = dataclasses.replace(Range(**given), integer=setting.type is int)
-    rules = [
-        (-math.inf < span.min < span.max < math.inf, "min must be below max, and both finite"),
-        (isinstance(span.log, bool), "log must be true or false"),
-        (not span.log or span.min > 0, "with log, min must be above 0"),
-        (
-            span.step is None or (span.max - span.min) / 2**53 < span.step <= span.max - span.min,
-            "step must be above 0, and at most max - min",
-        ),
-        (
-            span.points is None or (type(span.points) is int and 2 <= span.points <= MAX_POINTS),
-            f"points must be a whole number from 2 to {MAX_POINTS:,}",
-        ),
-    ]
-    for holds, rule in rules:
-        if not holds:
-            raise InputError(f"In the range of {flag(name)}, {rule}.")
-    return span

@@ -10,7 +10,18 @@ STUDY_VERSION = 1
 
 
 def read_study(path: str | Path) -> Study:
-    """The keys are the arguments of `Study`, and an optional format `version`. Paths are relative to the file."""
+    """Read a study from a TOML file.
+
+    Args:
+        path: The file. Its keys are the arguments of `Study`, with dashes or underscores, and an optional format
+            `version`. Paths in it are relative to the file.
+
+    Returns:
+        The study.
+
+    Raises:
+        InputError: If a key or a value is wrong. It names the file, the key and the remedy.
+    """
     path = Path(path)
     document = read_toml(path, "a study")
     version = document.pop("version", STUDY_VERSION)

@@ -1,4 +1,4 @@
-"""Serving with vLLM: deployments, the engine, statistics and derivatives."""
+"""Serving: deployments, inference engines, the event loop, statistics and derivatives."""
 
 from jaxsim.serving.build import deploy
 from jaxsim.serving.capacity import Capacity, capacity

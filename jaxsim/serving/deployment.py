@@ -1,6 +1,6 @@
-"""A model on GPUs, with its engine settings."""
+"""A model on GPUs, with its engine and that engine's settings."""
 
-import dataclasses
+from collections.abc import Container
 from enum import IntEnum
 from typing import Any
 
@@ -14,14 +14,17 @@ from jaxsim.costs import Calibration, KernelCosts
 from jaxsim.errors import InputError
 from jaxsim.module import Module
 from jaxsim.serving.cluster import Cluster, Pool, Router, padded_sizes_for
-from jaxsim.serving.limits import check_length
+from jaxsim.serving.engines import Engine
 from jaxsim.serving.operating_cost import DeploymentPrices, OperatingCost, operating_cost_of
 from jaxsim.serving.result import Result
-from jaxsim.serving.scheduler import MAX_LIMIT, MAX_NUM_SEQS, Scheduler
-from jaxsim.serving.settings import NUMBERS, OTHERS, Place, check_amount, number, other, replaced, value_at
+from jaxsim.serving.scheduler import MAX_NUM_SEQS, Scheduler
+from jaxsim.serving.settings import REPLACEABLE, checked_change, place_of, replaced, speed_settings, value_at
+from jaxsim.settings import Setting
 from jaxsim.specs import ModelShape, Parallelism
 from jaxsim.step import Hardware, Shard, StepCost, cost_notes, step_breakdown, step_cost, uniform_batch
 from jaxsim.topology import Fabric
+
+PADDED_NUM_SEQS = 1024  # Every deployment has room for a traced `max_num_seqs` of at least this.
 
 
 class LinkGiven(IntEnum):
@@ -31,32 +34,58 @@ class LinkGiven(IntEnum):
     NIC = 1
     DOMAIN = 2
 
+    @classmethod
+    def among(cls, given: Container[str]) -> "LinkGiven":
+        """From the names of the settings that were given. A domain's size says more than a NIC."""
+        if "hb_domain_size" in given:
+            return cls.DOMAIN
+        return cls.NIC if "nic_bandwidth" in given or "nic_latency" in given else cls.NOTHING
+
 
 class Deployment(Module):
-    """Replicas of one `vllm serve`, behind a router.
+    """Replicas of one server, behind a router.
 
     Build it with `deploy`, and vary it with `replace`, also under `jit`, `vmap` and `grad`.
+
+    Attributes:
+        model: The model, in the precisions that it is served in.
+        engine: The inference engine and its version.
+        parallelism: The layout of one replica.
+        replicas: How many there are.
+        kernels: Times from a profile of this model, where there is one.
+        calibration: Multipliers and host times that separate a running server from its kernels.
+        hardware: The GPU, its speeds and its pack of kernel times.
+        reference: The model as a related profile measured it, to carry that profile over; or None.
+        fabric: The network of the whole cluster, which may hold more GPUs than these.
+        scheduler: The limits and switches of each rank's scheduler.
+        router: What chooses a rank for each request.
+        prices: Dollars and watts of the GPUs and the network.
+        padded_num_seqs: The most that a traced `max_num_seqs` may be.
+        link_given: A `LinkGiven`, as a number.
+        gpu_memory_utilization: The fraction of memory that the KV cache was sized with.
+        most_gpu_blocks: The KV blocks above which the engine would not start.
     """
 
     model: ModelShape = eqx.field(static=True)
-    parallelism: Parallelism = eqx.field(static=True)  # Of one replica.
+    engine: Engine = eqx.field(static=True)
+    parallelism: Parallelism = eqx.field(static=True)
     replicas: int = eqx.field(static=True)
     kernels: KernelCosts
     calibration: Calibration
     hardware: Hardware
-    fabric: Fabric  # Of the whole cluster, which may hold more than this.
+    fabric: Fabric
     scheduler: Scheduler
     router: Router
     prices: DeploymentPrices
-    padded_num_seqs: int = eqx.field(static=True, default=1024)  # A bound on `max_num_seqs`, for when that is traced.
-    reference: Shard | None = None  # As in `Shard`.
-    link_given: int | Int[Array, ""] = LinkGiven.NOTHING.value
-    # These two only tell whether vLLM would start: what the KV cache was sized with, and what it cannot exceed.
-    gpu_memory_utilization: float | Float[Array, ""] = 0.9
-    most_gpu_blocks: int | Int[Array, ""] = MAX_LIMIT
+    padded_num_seqs: int = eqx.field(static=True)
+    reference: Shard | None
+    link_given: int | Int[Array | np.ndarray, "..."]
+    gpu_memory_utilization: float | Float[Array | np.ndarray, "..."]
+    most_gpu_blocks: int | Int[Array | np.ndarray, "..."]
 
     @property
     def gpus(self) -> int:
+        """The GPUs of all replicas."""
         return self.replicas * self.parallelism.gpus
 
     @property
@@ -66,58 +95,64 @@ class Deployment(Module):
 
     @property
     def shard(self) -> Shard:
-        engine = self.parallelism.of_one_engine(self.model)
-        return Shard(self.model, engine, self.kernels, self.hardware, self.fabric, self.reference)
+        """One GPU's part of the model, with all that prices its operators."""
+        lockstep_ranks = self.parallelism.of_one_engine(self.model)
+        return Shard(self.model, lockstep_ranks, self.kernels, self.hardware, self.fabric, self.reference)
 
     @property
-    def speeds(self) -> dict[str, Array]:
-        """The GPU's FLOP/s and bytes/s, under their names in `replace`. A model's own profile follows none of them."""
-        return {name: value_at(self, place) for name, place in self._speed_places.items()}
+    def speeds(self) -> dict[str, Any]:
+        """The GPU's FLOP/s and bytes/s, under their names in `replace`. On a model's own profile there are none."""
+        return {name: value_at(self, place_of(setting)) for name, setting in self._speed_settings.items()}
 
     @property
-    def numbers(self) -> dict[str, Array]:
+    def numbers(self) -> dict[str, Any]:
         """Every real number that `replace` can set, in bytes, seconds, dollars and watts. Each has a derivative."""
-        numbers = {name: value_at(self, place) for name, place in NUMBERS.items()}
+        numbers = {name: value_at(self, place_of(setting)) for name, setting in REPLACEABLE.items() if setting.is_real}
         return {name: value for name, value in numbers.items() if value is not None} | self.speeds
 
     @property
-    def _speed_places(self) -> dict[str, Place]:
-        if self.shard.rests_on_profile:
-            return {}
-        flops = {f"{each}_flops": ("hardware", "flops_per_s", each) for each in self.hardware.flops_per_s}
-        return {**flops, "memory_bandwidth": ("hardware", "memory_bandwidth_bytes_per_s")}
+    def _speed_settings(self) -> dict[str, Setting]:
+        return {} if self.shard.rests_on_profile else speed_settings(self.hardware.flops_per_s)
 
     def replace(self, **changes: Any) -> "Deployment":
-        """Set any of `numbers`, fields of `Scheduler`, `fabric`, `router`, `prices`, `calibration` or `kernels`.
+        """Copy it with some settings changed. Unlike `deploy`, this works on traced values.
 
-        `hb_domain_size` may be fractional. Nothing else follows: the KV cache keeps its size when the limits change.
+        Nothing else follows from a change: the KV cache keeps its size when the limits change.
+
+        Args:
+            **changes: Any of these, by name.
+
+                - A key of `numbers`: the links, prices, calibration terms and the GPU's speeds. `hb_domain_size` may
+                  be fractional, and a link's figure may be text with a unit.
+                - The scheduler's limits and switches, as `deploy` names them, and `num_gpu_blocks`.
+                - `fabric`, `router`, `scheduling_policy` and `prices`, as in `deploy`. A fabric may also be an index
+                  into `jaxsim.topology.FABRICS`.
+                - `calibration` and `kernels`, whole.
+
+        Returns:
+            The changed deployment.
         """
-        numbers = NUMBERS | self._speed_places
-        if unknown := [name for name in changes if name not in numbers and name not in OTHERS]:
+        settings = REPLACEABLE | self._speed_settings
+        if unknown := [name for name in changes if name not in settings]:
             speeds = ", ".join(self.speeds)
             remedy = f"This GPU's speeds are {speeds}" if speeds else "Speeds need use_profile=False"
             raise InputError(
                 f"replace() cannot set {', '.join(unknown)}. Check the name, or call deploy() again. {remedy}."
             )
-        placed = {numbers[name]: number(name, value) for name, value in changes.items() if name in numbers}
-        placed |= {OTHERS[name]: other(name, value) for name, value in changes.items() if name in OTHERS}
-        changed: Deployment = replaced(self, placed)
-        is_plain = not any(isinstance(leaf, Tracer) or np.ndim(leaf) for leaf in jax.tree.leaves(changed.scheduler))
-        if "max_model_len" in changes and is_plain:
-            check_length(changed.scheduler, self.model, self.hardware.gpu, self.parallelism)
-        return changed.with_links_given(**changes)
-
-    def with_links_given(self, **settings: Any) -> "Deployment":
-        """Records the first of `settings` that says how pools are joined. A domain's size says more than a NIC."""
-        given = {name for name, value in settings.items() if value is not None}
-        link = LinkGiven.NIC if given & {"nic_bandwidth", "nic_latency"} else LinkGiven.NOTHING
-        link = LinkGiven.DOMAIN if "hb_domain_size" in given else link
-        return dataclasses.replace(self, link_given=self.link_given + link.value * (self.link_given == 0))
+        values = {place_of(settings[name]): checked_change(settings[name], value) for name, value in changes.items()}
+        # The first word on the links stands. It may be traced, so this cannot be an `if`.
+        values[("link_given",)] = self.link_given + LinkGiven.among(changes).value * (self.link_given == 0)
+        changed: Deployment = replaced(self, values)
+        if "max_model_len" in changes and _holds_plain_numbers(changed.scheduler):
+            self.engine.check_length(changed.scheduler, self.model, self.hardware.gpu, self.parallelism)
+        return changed
 
     def step_cost(self) -> StepCost:
+        """The tables that give the time of a step for any batch."""
         return step_cost(self.shard, self.calibration, self.scheduler.largest_graph())
 
     def pool(self) -> Pool:
+        """Its engines and ranks, as the event loop takes them."""
         ranks = self.parallelism.of_one_engine(self.model).data
         engines = self.replicas * self.parallelism.data // ranks
         seqs = self.scheduler.max_num_seqs
@@ -130,23 +165,44 @@ class Deployment(Module):
         return Cluster((self.pool(),))
 
     def upkeep(self) -> OperatingCost:
+        """Its dollars an hour and its watts, with its share of the network."""
         return operating_cost_of(self.gpus, self.prices, self.fabric)
 
     def breakdown(
         self, decodes: int = 0, context: int = 0, prefill_tokens: int = 0, cached: int = 0
     ) -> dict[str, Float[Array, ""]]:
-        """Seconds by operator, which sum to the duration of one step.
+        """Break the time of one step down by operator. Every data-parallel rank runs this same batch.
 
-        On every rank, the step has `decodes` of `context` tokens each, and a chunk of `prefill_tokens` over `cached`.
+        Args:
+            decodes: Requests that decode one token. By default none.
+            context: Tokens of KV that each of them has.
+            prefill_tokens: Tokens in one prefill chunk. By default none.
+            cached: Tokens of KV before that chunk. By default none.
+
+        Returns:
+            Seconds by operator, which sum to the step's duration.
         """
         sizes = {"decodes": decodes, "context": context, "prefill_tokens": prefill_tokens, "cached": cached}
         for name, size in sizes.items():
-            check_amount(name, size)
+            Setting(name, (float,), min=0).checked(size, name)
         shard, batch = self.shard, uniform_batch(self.step_cost(), self.model.sliding_window, **sizes)
         tokens = self.scheduler.padded_tokens(batch.padded_tokens)
         padded = batch._replace(padded_tokens=tokens, group_tokens=tokens * shard.parallelism.data)
         return step_breakdown(shard, self.calibration, padded, self.scheduler.largest_graph())
 
     def notes(self, result: Result | None = None) -> list[str]:
-        """What in the costs was borrowed, scaled or extrapolated, up to the sizes that `result` reached."""
-        return cost_notes(self.shard, *(() if result is None else (int(np.max(size)) for size in result.largest)))
+        """Say what in the costs was borrowed, scaled or extrapolated.
+
+        Args:
+            result: A run of this deployment, to also tell of the sizes that it reached. By default none.
+
+        Returns:
+            A sentence for each.
+        """
+        sizes = [] if result is None else [int(np.max(size)) for size in result.largest]
+        return cost_notes(self.shard, *sizes)
+
+
+def _holds_plain_numbers(scheduler: Scheduler) -> bool:
+    """Whether none of its values is traced or has an axis."""
+    return not any(isinstance(leaf, Tracer) or np.ndim(leaf) for leaf in jax.tree.leaves(scheduler))

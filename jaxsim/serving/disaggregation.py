@@ -1,13 +1,14 @@
 """A prefill pool and a decode pool on one fabric, with the KV cache pulled from the first to the second."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import ArrayLike, Float
 
 from jaxsim.costs.numbers import library
 from jaxsim.errors import InputError
@@ -16,26 +17,38 @@ from jaxsim.serving.cluster import Cluster, KvTransfer
 from jaxsim.serving.deployment import Deployment, LinkGiven
 from jaxsim.serving.operating_cost import OperatingCost
 from jaxsim.serving.result import Result
-from jaxsim.serving.settings import NUMBERS
+from jaxsim.serving.settings import REPLACEABLE
+from jaxsim.settings import POOL_PREFIXES
 from jaxsim.topology import Fabric, nested_groups, send_s
 
-PREFIXES = "prefill_", "decode_"
-_SHARED_FABRIC = {"kind": "fabric", "radix": "radix", "oversubscription": "oversubscription"}
+PREFIXES = POOL_PREFIXES
+_SHARED_FABRIC = {
+    "kind": "fabric",
+    "radix": "radix",
+    "oversubscription": "oversubscription",
+}  # Fields, with their flags.
 _TYPICAL_BYTES = 2.0**27  # A GPU's part of a prompt's KV. An HB link's efficiency is read at this size.
 
 
 class Disaggregated(Module):
-    """Build it with `disaggregate`. It goes wherever a `Deployment` does."""
+    """A prefill pool and a decode pool. Build it with `disaggregate`; it goes wherever a `Deployment` does.
+
+    Attributes:
+        prefill: The pool that computes prompts.
+        decode: The pool that pulls their KV and generates the outputs.
+    """
 
     prefill: Deployment
     decode: Deployment
 
     @property
     def gpus(self) -> int:
+        """The GPUs of both pools."""
         return self.prefill.gpus + self.decode.gpus
 
     @property
     def pools(self) -> tuple[Deployment, ...]:
+        """The prefill pool and the decode pool."""
         return self.prefill, self.decode
 
     @property
@@ -54,7 +67,15 @@ class Disaggregated(Module):
         return not self.are_apart and all(self.gpus <= pool.fabric.hb_domain_size for pool in self.pools)
 
     def replace(self, **changes: Any) -> "Disaggregated":
-        """As `Deployment.replace`, in both pools, or in one for a name that starts with `prefill_` or `decode_`."""
+        """Copy it with some settings changed.
+
+        Args:
+            **changes: Those that `Deployment.replace` takes. A plain name changes both pools, and one that starts
+                with `prefill_` or `decode_` changes that pool.
+
+        Returns:
+            The changed pair.
+        """
         prefill, decode = (pool.replace(**own) for pool, own in zip(self.pools, by_pool(changes), strict=True))
         _check_pair(prefill, decode)
         return Disaggregated(prefill, decode)
@@ -64,10 +85,18 @@ class Disaggregated(Module):
         return Cluster((self.prefill.pool(), self.decode.pool()), self._transfer())
 
     def upkeep(self) -> OperatingCost:
+        """The dollars an hour and the watts of both pools, with their share of the network."""
         return self.prefill.upkeep().plus(self.decode.upkeep())
 
     def notes(self, result: Result | None = None) -> list[str]:
-        """What in either pool's costs was borrowed, scaled or extrapolated."""
+        """Say what in either pool's costs was borrowed, scaled or extrapolated.
+
+        Args:
+            result: A run of this deployment, to also tell of the sizes that it reached. By default none.
+
+        Returns:
+            A sentence for each.
+        """
         return list(dict.fromkeys(note for pool in self.pools for note in pool.notes(result)))
 
     def _transfer(self) -> KvTransfer:
@@ -85,9 +114,20 @@ class Disaggregated(Module):
 
 
 def disaggregate(prefill: Deployment, decode: Deployment) -> Disaggregated:
-    """Prompts are computed by `prefill`, and their KV is then pulled by `decode`, as with vLLM's NIXL connector.
+    """Join two deployments as a prefill pool and a decode pool, as vLLM's NIXL connector does.
 
     Each pool keeps its GPU, links, layout, size and router. The switches between them are shared.
+
+    Args:
+        prefill: The pool that computes prompts.
+        decode: The pool that pulls each prompt's KV and generates its output.
+
+    Returns:
+        The pair, for `simulate`.
+
+    Raises:
+        InputError: If the pools differ in their model, KV format, block size or switches, or if neither
+            tensor-parallel size is a multiple of the other.
     """
     if not (isinstance(prefill, Deployment) and isinstance(decode, Deployment)):
         raise InputError("disaggregate() takes two results of deploy(): the prefill pool, then the decode pool.")
@@ -98,26 +138,36 @@ def disaggregate(prefill: Deployment, decode: Deployment) -> Disaggregated:
     )
 
 
-def by_pool(settings: dict[str, Any]) -> list[dict[str, Any]]:
-    """The prefill pool's and the decode pool's. A prefixed name overrides the plain one."""
+def by_pool(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Split settings into the prefill pool's and the decode pool's. A prefixed name overrides the plain one."""
     # `prefill_attention` is no prefixed name, but a setting of its own.
-    prefixed = {name for name in settings if name.startswith(PREFIXES) and name not in NUMBERS}
+    prefixed = {name for name in settings if name.startswith(POOL_PREFIXES) and name not in REPLACEABLE}
     shared = {name: value for name, value in settings.items() if name not in prefixed}
     return [
         shared | {name.removeprefix(prefix): settings[name] for name in prefixed if name.startswith(prefix)}
-        for prefix in PREFIXES
+        for prefix in POOL_PREFIXES
     ]
 
 
 @jax.jit
 def _priced_transfer(
     fabrics: tuple[Fabric, Fabric],
-    token_bytes: Float[Array, "2"],
+    token_bytes: Float[ArrayLike, "2"],
     gpus: ArrayLike,
     are_apart: ArrayLike,
     aligned_gpus: ArrayLike,
 ) -> KvTransfer:
-    """The pools share an HB domain only if they fit in one, and are not kept apart. So all pairs are alike."""
+    """The time to pull KV from a prefill rank to a decode rank, which is the same for every pair.
+
+    The pools share an HB domain only if they fit in one, and are not kept apart.
+
+    Args:
+        fabrics: The prefill pool's and the decode pool's.
+        token_bytes: What the fullest GPU on each side moves for a token.
+        gpus: Of both pools.
+        are_apart: As `Disaggregated.are_apart`.
+        aligned_gpus: The tensor-parallel size if it is the same in both pools, and otherwise 0.
+    """
     fabric: Fabric = jax.tree.map(lambda *sides: jnp.stack(sides), *fabrics)
     (whole,) = nested_groups([gpus], fabric.hb_domain_size.min())
     domains = jnp.where(are_apart & (whole.domains < 2), 2, whole.domains)
@@ -131,6 +181,7 @@ def _priced_transfer(
 
 
 def _check_pair(prefill: Deployment, decode: Deployment) -> None:
+    """Refuse pools between which KV cannot be pulled."""
     first, second = prefill.model, decode.model
     if first.kv_precision != second.kv_precision:
         raise InputError(

@@ -20,7 +20,10 @@ def workload_of(
     trace_time_unit: str | None = None,
     **shape: Any,
 ) -> Workload:
-    """From a trace, or else from `shape`, the settings of `generate`. One that is None keeps its default."""
+    """Read a trace, or else generate requests.
+
+    The arguments are the fields of `jaxsim.settings.LoadConfig`. Those in `shape` go to `generate`, unless None.
+    """
     given = {name: value for name, value in shape.items() if value is not None}
     if trace is None:
         if num_prompts is None or not {"input_len", "output_len"} <= given.keys():
@@ -33,18 +36,21 @@ def workload_of(
     elif unused := [name for name in given if name != "request_rate" or isinstance(trace, Workload)]:
         flags = ", ".join("--" + name.replace("_", "-") for name in unused)
         raise InputError(f"{flags} cannot go with --trace. To change a trace's pace, use --rate-scale.")
+    elif isinstance(trace, Workload):
+        workload = _first_requests(trace, num_prompts, "the workload")
     else:
-        workload = (
-            trace
-            if isinstance(trace, Workload)
-            else trace_of(trace, trace_block_size, trace_columns, trace_time_unit, **given)
-        )
-        if num_prompts is not None and num_prompts > len(workload):
-            name = "the workload" if trace is workload else trace
-            raise InputError(f"--num-prompts is {num_prompts:,}, but {name} has only {len(workload):,} requests.")
-        workload = workload if num_prompts is None else workload.head(num_prompts)
+        whole = trace_of(trace, trace_block_size, trace_columns, trace_time_unit, **given)
+        workload = _first_requests(whole, num_prompts, str(trace))
     workload = workload.at_rate(rate_scale)
     return workload if max_concurrency is None else workload.closed_loop(max_concurrency)
+
+
+def _first_requests(workload: Workload, count: int | None, source: str) -> Workload:
+    if count is None:
+        return workload
+    if count > len(workload):
+        raise InputError(f"--num-prompts is {count:,}, but {source} has only {len(workload):,} requests.")
+    return workload.head(count)
 
 
 def trace_of(
@@ -63,7 +69,7 @@ def trace_of(
 
 
 def slo_of(goodput: str | Sequence[str] | None) -> Slo | None:
-    """From limits in milliseconds, such as "ttft:500 tpot:50"."""
+    """Read an SLO from limits in milliseconds, such as "ttft:500 tpot:50". Without any, it is None."""
     text = goodput if isinstance(goodput, str) else " ".join(goodput or [])
     limits_s = {}
     for limit in text.replace(",", " ").split():

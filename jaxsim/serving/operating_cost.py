@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxsim.module import Module
@@ -14,36 +15,63 @@ from jaxsim.topology import Fabric, Prices, bill_of_materials
 
 # Assumptions, not quotations: round figures for a GPU with its host and electricity, without any network.
 ASSUMED_USD_PER_HOUR = {
-    **{"a100": 1.5, "a800": 1.5, "h20": 1.5, "h100": 2.5, "h800": 2.5, "h200": 3.0, "b200": 5.0, "gb200": 6.0},
-    **{"rtx4090": 0.5, "l40s": 1.0, "rtxpro6000": 1.5, "rtxpro6000-workstation": 1.5},
+    "a100": 1.5,
+    "a800": 1.5,
+    "h20": 1.5,
+    "h100": 2.5,
+    "h800": 2.5,
+    "h200": 3.0,
+    "b200": 5.0,
+    "gb200": 6.0,
+    "rtx4090": 0.5,
+    "l40s": 1.0,
+    "rtxpro6000": 1.5,
+    "rtxpro6000-workstation": 1.5,
 }
 _HOURS_A_YEAR = 8766
+_SECONDS_AN_HOUR = 3600
 
 
 class DeploymentPrices(Module):
-    """The network is bought, at `network`'s prices, and written off evenly over `amortization_years`."""
+    """The prices and power of a deployment's GPUs and network.
 
-    gpu_usd_per_hour: Float[Array, ""] | None  # None if it is not known. There are then no dollars,
-    gpu_power_w: Float[Array, ""] | None  # and here no watts.
-    amortization_years: Float[Array, ""]
+    Attributes:
+        gpu_usd_per_hour: For one GPU with its host. None if it is not known; results then have no dollars.
+        gpu_power_w: What one GPU draws. None if it is not known; results then have no watts.
+        amortization_years: The time over which the network's purchase price is written off, evenly.
+        network: The prices and power of the network's parts.
+    """
+
+    gpu_usd_per_hour: Float[Array | np.ndarray, "..."] | None
+    gpu_power_w: Float[Array | np.ndarray, "..."] | None
+    amortization_years: Float[Array | np.ndarray, "..."]
     network: Prices
 
 
 def assumed_usd_per_hour(gpu: Gpu) -> float | None:
-    """None for a GPU that is not built in."""
+    """The hourly price that is assumed for a built-in GPU, or None for any other."""
     return ASSUMED_USD_PER_HOUR.get(gpu.name)
 
 
 class OperatingCost(NamedTuple):
-    """The totals include the network's part. Nothing is static, so all deployments share a compilation."""
+    """What a deployment costs to run. Nothing is static, so all deployments share a compilation.
+
+    Attributes:
+        gpus: How many it has.
+        usd_per_hour: For the GPUs and the network. None if the GPU has no price.
+        power_w: Of the GPUs and the network. None if the GPU's power is not known.
+        network_usd_per_hour: The network's part of `usd_per_hour`.
+        network_power_w: The network's part of `power_w`.
+    """
 
     gpus: ArrayLike
-    usd_per_hour: ArrayLike | None  # None without a GPU's price,
-    power_w: ArrayLike | None  # or without its watts.
+    usd_per_hour: ArrayLike | None
+    power_w: ArrayLike | None
     network_usd_per_hour: ArrayLike
     network_power_w: ArrayLike
 
     def plus(self, other: "OperatingCost") -> "OperatingCost":
+        """The cost of both together. A figure that either lacks is None."""
         pairs: Any = zip(self, other, strict=True)
         sums: list[Any] = [None if ours is None or theirs is None else ours + theirs for ours, theirs in pairs]
         return OperatingCost(*sums)
@@ -54,7 +82,7 @@ allow_as_outputs(OperatingCost)
 
 @KeptJit
 def operating_cost_of(gpus: ArrayLike, prices: DeploymentPrices, fabric: Fabric) -> OperatingCost:
-    """Each GPU bears an equal part of the whole fabric's bill, and draws its rated power throughout."""
+    """The cost of `gpus`, each of which bears an equal part of the fabric's bill and draws its power throughout."""
     bill, share = bill_of_materials(fabric, prices.network), gpus / fabric.gpus
     usd_per_hour = share * bill.total_cost_usd / (prices.amortization_years * _HOURS_A_YEAR)
     power_w = share * bill.total_power_w
@@ -65,14 +93,17 @@ def operating_cost_of(gpus: ArrayLike, prices: DeploymentPrices, fabric: Fabric)
 
 @jax.jit
 def operating_cost_summary(operating_cost: OperatingCost, output_throughput: Float[Array, ""]) -> dict[str, Array]:
-    """Tokens are output tokens. Without any, the cost of one is infinite."""
+    """A result's keys for GPUs, dollars and joules, at this many output tokens a second.
+
+    Without any output, the cost of a token is infinite.
+    """
     has_output = output_throughput > 0
     million_s = 1e6 / jnp.where(has_output, output_throughput, 1)
     summary = {name: value for name, value in operating_cost._asdict().items() if value is not None}
     summary["output_throughput_per_gpu"] = output_throughput / operating_cost.gpus
     if operating_cost.usd_per_hour is not None:
         summary["usd_per_million_tokens"] = jnp.where(
-            has_output, operating_cost.usd_per_hour / 3600 * million_s, jnp.inf
+            has_output, operating_cost.usd_per_hour / _SECONDS_AN_HOUR * million_s, jnp.inf
         )
     if operating_cost.power_w is not None:
         summary["joules_per_million_tokens"] = jnp.where(has_output, operating_cost.power_w * million_s, jnp.inf)
@@ -80,7 +111,10 @@ def operating_cost_summary(operating_cost: OperatingCost, output_throughput: Flo
 
 
 def per_resource(name: str, request_rate: Array, operating_cost: OperatingCost) -> dict[str, Array]:
-    """`name` per GPU and per watt, in requests a second, and per dollar, in requests; of those that are known."""
-    usd_per_s = None if operating_cost.usd_per_hour is None else operating_cost.usd_per_hour / 3600
+    """A request rate per GPU, per watt and per dollar, as far as those are known, under keys such as `NAME_per_gpu`.
+
+    The first two are in requests a second, and the last in requests.
+    """
+    usd_per_s = None if operating_cost.usd_per_hour is None else operating_cost.usd_per_hour / _SECONDS_AN_HOUR
     spent = {"gpu": operating_cost.gpus, "usd": usd_per_s, "watt": operating_cost.power_w}
     return {f"{name}_per_{unit}": ratio(request_rate, each) for unit, each in spent.items() if each is not None}

@@ -1,81 +1,101 @@
-"""The settings that `Deployment.replace` takes: where each is kept, and what it may be."""
+"""Where a `Deployment` keeps each setting, in what form, and how it is changed there."""
 
 import dataclasses
 import functools
-import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from jax.core import Tracer
-from jaxtyping import ArrayLike
 
 from jaxsim.costs import Calibration, KernelCosts
 from jaxsim.costs.numbers import as_float
-from jaxsim.errors import InputError, check_type
+from jaxsim.errors import InputError
 from jaxsim.serving.scheduler import Scheduler
-from jaxsim.specs import parse_bandwidth, parse_duration
-from jaxsim.topology import Prices
+from jaxsim.serving.schedulers import POLICIES
+from jaxsim.settings import SERVING_SETTINGS, ServingConfig, Setting
+from jaxsim.specs.names import suggest
 
 Place = tuple[str, ...]  # Attributes or keys, from the deployment down.
 
 
-def _fields_of(kind: Any, *place: str) -> dict[str, Place]:
-    return {field.name: (*place, field.name) for field in dataclasses.fields(kind)}
+def _replaceable() -> dict[str, Setting]:
+    declared = [setting for setting in SERVING_SETTINGS.values() if setting.stored_at]
+    terms = [
+        Setting(field.name, (float,), min=0, stored_at=f"calibration.{field.name}")
+        for field in dataclasses.fields(Calibration)
+    ]
+    derived_sizes = [  # What the scheduler holds that no setting gives directly, such as `num_gpu_blocks`.
+        Setting(field.name, (int,), stored_at=f"scheduler.{field.name}")
+        for field in dataclasses.fields(Scheduler)
+        if all(setting.stored_at != f"scheduler.{field.name}" for setting in declared)
+    ]
+    parts = [
+        Setting("kernels", (KernelCosts,), stored_at="kernels"),
+        Setting("calibration", (Calibration,), stored_at="calibration"),
+    ]
+    return {setting.name: setting for setting in (*terms, *declared, *derived_sizes, *parts)}
 
 
-# Real numbers, which have derivatives. A GPU's speeds are such numbers too, but differ from one to the next.
-NUMBERS: dict[str, Place] = {
-    **_fields_of(Calibration, "calibration"),
-    "hb_domain_size": ("fabric", "hb_domain_size"),
-    "hb_bandwidth": ("fabric", "hb", "bandwidth_bytes_per_s"),
-    "hb_latency": ("fabric", "hb", "latency_s"),
-    "nic_bandwidth": ("fabric", "nic", "bandwidth_bytes_per_s"),
-    "nic_latency": ("fabric", "nic", "latency_s"),
-    "oversubscription": ("fabric", "oversubscription"),
-    "router_load_weight": ("router", "load_weight_tokens"),
-    "gpu_usd_per_hour": ("prices", "gpu_usd_per_hour"),
-    "gpu_power_w": ("prices", "gpu_power_w"),
-    "amortization_years": ("prices", "amortization_years"),
-    **_fields_of(Prices, "prices", "network"),
-}
-OTHERS: dict[str, Place] = {
-    **_fields_of(Scheduler, "scheduler"),
-    "kernels": ("kernels",),
-    "calibration": ("calibration",),
-    "fabric": ("fabric", "kind"),
-    "router": ("router", "policy"),
-    "prices": ("prices", "network"),
-}
-_CLASSES: dict[str, type] = {
-    "kernels": KernelCosts,
-    "calibration": Calibration,
-    "prices": Prices,
-    "fabric": str,
-    "router": str,
-}
-_SWITCHES = ("enable_chunked_prefill", "enforce_eager", "enable_prefix_caching", "async_scheduling")
-_PARSERS = {
-    **dict.fromkeys(("hb_bandwidth", "nic_bandwidth"), parse_bandwidth),
-    **dict.fromkeys(("hb_latency", "nic_latency"), parse_duration),
-}
-_FROM_ONE = ("hb_domain_size", "oversubscription")
-_ABOVE_ZERO = (
-    "hb_bandwidth",
-    "nic_bandwidth",
-    "memory_bandwidth",
-    "bf16_flops",
-    "fp8_flops",
-    "fp4_flops",
-    "amortization_years",
-)
+REPLACEABLE = _replaceable()  # What `Deployment.replace` takes on any GPU.
+
+
+def speed_settings(precisions: Iterable[str]) -> dict[str, Setting]:
+    """The speeds that `Deployment.replace` takes for a GPU that multiplies in these precisions."""
+    places = {f"{precision}_flops": f"hardware.flops_per_s.{precision}" for precision in precisions}
+    places["memory_bandwidth"] = "hardware.memory_bandwidth_bytes_per_s"
+    return {name: Setting(name, (float,), above=0, stored_at=place) for name, place in places.items()}
+
+
+def checked_change(setting: Setting, value: Any) -> Any:
+    """A value given to `Deployment.replace`, checked and in the form in which it is kept."""
+    if isinstance(value, list | tuple):  # For a `vmap` axis.
+        value = np.asarray(value)
+    if setting.name == "fabric" and (value if hasattr(value, "dtype") else np.asarray(value)).dtype.kind in "iu":
+        return value  # An index into `FABRICS`, which unlike a name can be traced.
+    if value is None and setting.default is None:
+        raise InputError(f"{setting.name} is None; give a value, or leave it out to keep the present one.")
+    value = setting.checked(value, setting.name)
+    return stored_form(setting, setting.default if value is None else value)
+
+
+def stored_form(setting: Setting, value: Any) -> Any:
+    """A checked value as a `Deployment` keeps it."""
+    if setting.is_real:
+        return as_float(value)
+    if setting.name == "long_prefill_token_threshold" and isinstance(value, int):
+        return value or None  # Without one, the event loop leaves that branch out.
+    if setting.name == "scheduling_policy" and isinstance(value, str):
+        if value not in POLICIES:
+            raise InputError(f"{setting.flag} {value} is not modelled. {suggest(value, POLICIES)}")
+        return POLICIES[value]
+    return value
+
+
+def fields_stored_in(part: str, config: ServingConfig) -> dict[str, Any]:
+    """The fields that the settings give to one part of a deployment, such as "scheduler". None is left out."""
+    fields = {}
+    for name, value in config.values().items():
+        owner, _, field = SERVING_SETTINGS[name].stored_at.rpartition(".")
+        if owner == part and value is not None:
+            fields[field] = stored_form(SERVING_SETTINGS[name], value)
+    return fields
+
+
+def place_of(setting: Setting) -> Place:
+    """The attributes or keys that lead from a deployment to a setting's value."""
+    return tuple(setting.stored_at.split("."))
 
 
 def value_at(tree: Any, place: Place) -> Any:
+    """What a tree of dataclasses and dicts holds at `place`."""
     return functools.reduce(lambda node, key: node[key] if isinstance(node, dict) else getattr(node, key), place, tree)
 
 
 def replaced(tree: Any, changes: dict[Place, Any]) -> Any:
-    """Unlike `equinox.tree_at`, it sets static fields too, runs converters, and visits only what changes."""
+    """A copy of a tree of dataclasses and dicts, with new values at some places.
+
+    Unlike `equinox.tree_at`, it sets static fields too, runs converters, and visits only what changes.
+    """
     tree, by_key = changes.get((), tree), dict[str, dict[Place, Any]]()
     for place, value in changes.items():
         if place:
@@ -84,39 +104,3 @@ def replaced(tree: Any, changes: dict[Place, Any]) -> Any:
     if not parts:
         return tree
     return tree | parts if isinstance(tree, dict) else dataclasses.replace(tree, **parts)
-
-
-def number(name: str, value: Any) -> Any:
-    """Checked, unless it is traced. A link's figures may be text with a unit."""
-    if name in _PARSERS and isinstance(value, str):
-        value = _PARSERS[name](value)
-    if _kind_of(value) not in "iuf":
-        raise InputError(f"{name} is {value!r:.60}; give a number.")
-    check_amount(name, value)
-    return as_float(value)
-
-
-def other(name: str, value: Any) -> Any:
-    """One of `OTHERS`, if it is of the right type. A limit's range is checked when it is simulated."""
-    if name in _CLASSES:
-        if name != "fabric" or _kind_of(value) not in "iu":  # An index into `FABRICS` can be traced.
-            check_type(name, value, _CLASSES[name])
-    elif name in _SWITCHES:
-        if _kind_of(value) != "b":
-            check_type(name, value, bool)
-    elif _kind_of(value) not in "iu" and not (name == "long_prefill_token_threshold" and value is None):
-        raise InputError(f"{name} must be a whole number, not {value!r:.60}. It has no derivative, but can be vmapped.")
-    return value
-
-
-def _kind_of(value: Any) -> str:
-    """NumPy's letter for the type of its elements."""
-    return (value if isinstance(value, Tracer) else np.asarray(value)).dtype.kind
-
-
-def check_amount(name: str, value: ArrayLike) -> None:
-    if not isinstance(value, Tracer):
-        amount, least = np.asarray(value), int(name in _FROM_ONE)
-        if not np.all((amount > 0 if name in _ABOVE_ZERO else amount >= least) & (amount < math.inf)):
-            bound = "above 0" if name in _ABOVE_ZERO else f"of at least {least}"
-            raise InputError(f"{name} is {amount}; give a finite number {bound}.")

@@ -15,13 +15,13 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, TypeVar
 
-from jaxsim.errors import InputError, check_type
+from jaxsim.errors import IN_WORDS, InputError, check_type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 PLAIN_TYPES = (bool, float, int, str)  # What a file can hold.
 _LIGHT_CLASSES: dict[str, type] = {"None": NoneType, **{kind.__name__: kind for kind in (*PLAIN_TYPES, Path)}}
-_DTYPE_KINDS: dict[type, str] = {bool: "biu", int: "iu", float: "iuf"}  # NumPy's letters for what may stand for each.
+_DTYPE_KINDS: dict[type, str] = {bool: "b", int: "iu", float: "iuf"}  # NumPy's letters for what may stand for each.
 _DOCSTRING_WIDTH = 116
 
 
@@ -118,14 +118,19 @@ class Setting:
         import numpy as np
         from jax.core import Tracer
 
+        if isinstance(value, int) and abs(value) >= 2**63:
+            raise InputError(f"{self.name} is {value!r:.60}; give a smaller number.")
+        if self.type is bool and isinstance(value, int | np.integer) and value in (0, 1):
+            value = bool(value)
         kind = float if self.is_real else self.type
-        if _dtype_kind(value) not in _DTYPE_KINDS[kind]:
-            wanted = {bool: "True or False", float: "a number", int: "a whole number"}[kind]
+        is_scalar = isinstance(value, int | float | np.number | np.bool_)
+        array: Any = np.asarray(value) if is_scalar else value
+        if np.dtype(getattr(array, "dtype", object)).kind not in _DTYPE_KINDS[kind]:
             remark = " It has no derivative, but it can be vmapped." if isinstance(value, Tracer) else ""
-            raise InputError(f"{self.name} is {value!r:.60}; give {wanted}.{remark}")
+            raise InputError(f"{self.name} is {value!r:.60}; give {IN_WORDS[kind]}.{remark}")
         if not isinstance(value, Tracer):
-            self._check_bounds(np.asarray(value), label)
-        if not isinstance(value, int | float | np.integer | np.floating | np.bool_):
+            self._check_bounds(np.asarray(array), label)
+        if not is_scalar:
             return value
         return float(value) if self.relaxed and value % 1 else self.type(value)
 
@@ -140,29 +145,18 @@ class Setting:
             raise InputError(f"{label}: {error}") from None
 
     def _check_bounds(self, values: Any, label: str) -> None:
-        limits = [
-            (holds, bound, f"{words} {bound:,}")
-            for holds, bound, words in (
-                (operator.ge, self.min, "of at least"),
-                (operator.gt, self.above, "above"),
-                (operator.le, self.max, "up to"),
-            )
-            if bound is not None
-        ]
-        if limits and not all(
-            holds(each, bound) and each < math.inf for each in values.flat for holds, bound, _ in limits
+        is_within, rules = True, []
+        for holds, bound, words in (
+            (operator.ge, self.min, "of at least"),
+            (operator.gt, self.above, "above"),
+            (operator.le, self.max, "up to"),
         ):
+            if bound is not None:
+                is_within &= all(holds(each, bound) and each < math.inf for each in values.ravel().tolist())
+                rules.append(f"{words} {bound:,}")
+        if not is_within:
             kind = "a finite number" if self.is_real else "a whole number"
-            raise InputError(f"{label} is {values}; give {kind} {', '.join(words for *_, words in limits)}.")
-
-
-def _dtype_kind(value: Any) -> str:
-    """NumPy's letter for the type of a value's elements. Python's integers count however large they are."""
-    import numpy as np
-
-    if type(value) is int:
-        return "i"
-    return np.dtype(value.dtype).kind if hasattr(value, "dtype") else np.asarray(value).dtype.kind
+            raise InputError(f"{label} is {values}; set {self.name} to {kind} {', '.join(rules)}.")
 
 
 def setting(default: Any, help: str, **details: Any) -> Any:
@@ -206,8 +200,9 @@ def takes_settings(settings: Mapping[str, Setting]) -> Callable[[Function], Func
         signature = inspect.signature(function)
         named = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
         keywords = [_keyword(each) for each in settings.values() if each.name not in signature.parameters]
-        function.__signature__ = signature.replace(parameters=[*named, *keywords])  # type: ignore[attr-defined]
-        entries = "\n".join(map(_docstring_entry, settings.values()))
+        signature = signature.replace(parameters=[*named, *keywords])
+        function.__signature__ = signature  # type: ignore[attr-defined]
+        entries = "\n".join(_docstring_entry(settings[name]) for name in signature.parameters if name in settings)
         function.__doc__ = inspect.cleandoc(function.__doc__ or "").replace("    {settings}", entries)
         return function
 

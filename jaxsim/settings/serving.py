@@ -1,4 +1,4 @@
-"""The settings of a deployment. The first four configs, and the flags in them, are named as in vLLM.
+"""The settings of a deployment. Those of the model, parallelism, scheduler and cache are named as in vLLM.
 
 Bounds are those of a setting by itself. What depends on the model, the GPU or another setting is checked where it is
 used.
@@ -107,6 +107,12 @@ class SchedulerConfig:
     )
     async_scheduling: bool = setting(
         True, "Plan each step while the one before runs.", launch=True, stored_at="scheduler.async_scheduling"
+    )
+    scheduling_policy: str | jaxsim.serving.schedulers.SchedulingPolicy | None = setting(
+        None,
+        "The order in which requests are admitted and preempted: fcfs. By default, the engine's.",
+        launch=True,
+        stored_at="scheduler.policy",
     )
 
 
