@@ -4,24 +4,24 @@ import numpy as np
 import optuna
 
 from jaxsim.search.optimizer.goal import Goal
-from jaxsim.search.optimizer.ledger import Ledger, measured
+from jaxsim.search.optimizer.trials import Trials
 
 PENALTY = 5.0  # For each unit of violation, in log loss. It exceeds what any of the studies' limits is worth.
 INVALID = 50.0
 
 
-def scored(ledger: Ledger, goal: Goal, point: tuple[int, ...]) -> tuple[float, float]:
+def scored(trials: Trials, goal: Goal, point: tuple[int, ...]) -> tuple[float, float]:
     """The loss and the violation. A design that was seen before costs nothing."""
-    ledger.evaluate([point])
-    row = len(ledger) - 1 if ledger.points[-1] == point else ledger.points.index(point)
-    if ledger.rows[row]["reason"]:
+    trials.evaluate([point])
+    row = len(trials) - 1 if trials.points[-1] == point else trials.points.index(point)
+    if trials.rows[row]["reason"]:
         return INVALID, INVALID
-    design = ledger.simulated(row)
-    scores = goal.scores(lambda metric: np.array([measured(metric, design)]))
+    design = trials.trial(row)
+    scores = goal.scores(lambda metric: np.array([design.value_of(metric)]))
     return (INVALID, INVALID) if np.isinf(scores.violation[0]) else (scores.loss[0], scores.violation[0])
 
 
-def run_optuna(ledger: Ledger, goal: Goal, seed: int, name: str) -> None:
+def run_optuna(trials: Trials, goal: Goal, seed: int, name: str) -> None:
     """TPE takes categories and constraints as such. CMA-ES takes neither, so it has integers and a penalty."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     if name == "TPE":
@@ -38,10 +38,10 @@ def run_optuna(ledger: Ledger, goal: Goal, seed: int, name: str) -> None:
         return trial.suggest_categorical(axis.name, range(len(axis)))
 
     repeats = 0
-    while not ledger.is_full and repeats < 200:  # CMA-ES may converge on one design.
-        trial, count = study.ask(), len(ledger)
-        loss, violation = scored(ledger, goal, tuple(index(trial, axis) for axis in ledger.space.axes))
+    while not trials.is_full and repeats < 200:  # CMA-ES may converge on one design.
+        trial, count = study.ask(), len(trials)
+        loss, violation = scored(trials, goal, tuple(index(trial, axis) for axis in trials.space.axes))
         if name == "TPE":
             trial.set_constraint("violation", float(violation))
         study.tell(trial, loss if name == "TPE" else loss + PENALTY * violation)
-        repeats = 0 if len(ledger) > count else repeats + 1
+        repeats = 0 if len(trials) > count else repeats + 1

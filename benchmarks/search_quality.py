@@ -9,6 +9,7 @@ import math
 import time
 import warnings
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from search_studies import ENUMERABLE, LARGE
@@ -16,16 +17,17 @@ from search_studies import ENUMERABLE, LARGE
 import jaxsim
 from jaxsim.search import Evaluator
 from jaxsim.search.devices import single_threaded_blas
-from jaxsim.search.optimizer import goal_of, relaxation_of, usual_patience
-from jaxsim.search.optimizer.ledger import Ledger
+from jaxsim.search.optimizer.goal import goal_of
+from jaxsim.search.optimizer.relaxations import relaxation_of
 from jaxsim.search.optimizer.space import space_of
-from jaxsim.search.optimizer.strategy import Strategy
+from jaxsim.search.optimizer.strategy import Strategy, usual_patience
+from jaxsim.search.optimizer.trials import Trials
 
 NEAR = math.log(1.01)
 
 
-class Remembering(Evaluator):
-    """So that the seeds of one study simulate nothing twice. The search sees only what it asks for."""
+class CachedEvaluator(Evaluator):
+    """An evaluator with a cache, so that the seeds of one study simulate nothing twice."""
 
     def __init__(self, study):
         super().__init__(study)
@@ -52,7 +54,7 @@ def gaps_to_optimum(evaluator, seeds):
 def against_the_optimum(seeds):
     print("| Study | Designs | Within 1% of the best | Tried, mean | Seeds within 1% | Worst gap | Broken |")
     for name, study in ENUMERABLE.items():
-        optimum, answers, gaps = gaps_to_optimum(Remembering(study), seeds)
+        optimum, answers, gaps = gaps_to_optimum(CachedEvaluator(study), seeds)
         table = optimum.history
         near = abs(table[study.objectives[0].metric][table["feasible"]] / optimum.best.objectives[0] - 1) <= 0.01
         broken = sum(not each.best.metrics["feasible"] for each in answers)
@@ -65,26 +67,40 @@ class Reached(Exception):
     """A run has come near enough to the best known design."""
 
 
+class Progress(NamedTuple):
+    """Where a run stood after one batch of designs."""
+
+    best_loss: float  # Of the feasible designs so far.
+    simulations: int
+    gradient_s: float
+    total_s: float
+
+
 @dataclass
 class Run:
-    """After each batch: the best feasible loss so far, the simulations, and the seconds spent in all and in each."""
+    """One optimiser's progress, and the CPU-seconds that it has spent on gradients and on simulations."""
 
-    steps: list
+    steps: list[Progress]
     gradient_s: float = 0.0
     simulation_s: float = 0.0
 
+    @property
+    def end(self):
+        return self.steps[-1]
+
     def to_reach(self, loss, simulation_s):
-        """Simulations, with gradients counted by the time that they took, and seconds."""
-        reached = (
-            (count + in_gradients / simulation_s, seconds)
-            for best, count, in_gradients, seconds in self.steps
-            if best <= loss
-        )
-        return next(reached, (math.inf, math.inf))
+        """The simulations and the seconds that it took to reach `loss`. Gradients count by the time that they took."""
+        for step in self.steps:
+            if step.best_loss <= loss:
+                return step.simulations + step.gradient_s / simulation_s, step.total_s
+        return math.inf, math.inf
 
 
 def run(study, method, seed, most, enough=-math.inf):
-    """Each run builds its designs anew. Compilations are shared, and made beforehand."""
+    """Run one optimiser, until its loss is `enough`. It builds its designs anew.
+
+    Compilations are shared, and made beforehand.
+    """
     from search_peers import run_optuna
 
     goal, record, evaluator = goal_of(study), Run([]), Evaluator(study)
@@ -99,23 +115,23 @@ def run(study, method, seed, most, enough=-math.inf):
         return call
 
     def note():
-        scores = ledger.scores(goal)
-        best = scores.loss[scores.order[0]] if scores.violation.min() == 0 else math.inf
-        record.steps.append((best, ledger.simulations, record.gradient_s, time.process_time() - start))
+        scores = trials.scores(goal)
+        best = scores.loss[scores.best] if scores.has_feasible else math.inf
+        record.steps.append(Progress(best, trials.simulations, record.gradient_s, time.process_time() - start))
         if best <= enough:
             raise Reached
 
     evaluator.rows = timed(evaluator.rows, "simulation_s")
-    ledger, start = Ledger(evaluator, space_of(study), most, note), time.process_time()
+    trials, start = Trials(evaluator, space_of(study), most, note), time.process_time()
     try:
         if method in ("TPE", "CMA-ES"):
-            run_optuna(ledger, goal, seed, method)
+            run_optuna(trials, goal, seed, method)
         else:
-            relaxation = relaxation_of(ledger, {"jaxsim": None, "no gradients": False}[method])
+            relaxation = relaxation_of(trials, {"jaxsim": None, "no gradients": False}[method])
             if relaxation:
                 around = timed(relaxation.around, "gradient_s")
                 relaxation.around = lambda row: timed(around(row), "gradient_s")
-            Strategy(ledger, relaxation, seed).improve(goal, usual_patience(ledger.space))
+            Strategy(trials, relaxation, seed).improve(goal, usual_patience(trials.space))
     except Reached:
         pass
     return record
@@ -127,16 +143,16 @@ def against_peers(seeds, most, methods, studies):
         run(study, "jaxsim", seeds, 34 if study.kind == "serving" else 11)  # To compile.
         runs = {"jaxsim": [run(study, "jaxsim", seed, min(most, 120)) for seed in range(seeds)]}
         for method in methods[1:]:
-            best = min(each.steps[-1][0] for done in runs.values() for each in done)
+            best = min(each.end.best_loss for done in runs.values() for each in done)
             runs[method] = [run(study, method, seed, most, best + NEAR) for seed in range(seeds)]
         everything = [each for done in runs.values() for each in done]
-        best = min(each.steps[-1][0] for each in everything)
-        simulation_s = sum(each.simulation_s for each in everything) / sum(each.steps[-1][1] for each in everything)
+        best = min(each.end.best_loss for each in everything)
+        simulation_s = sum(each.simulation_s for each in everything) / sum(each.end.simulations for each in everything)
         for method, done in runs.items():
             costs = np.array([each.to_reach(best + NEAR, simulation_s) for each in done])
-            (count, seconds), gap = np.median(costs, axis=0), np.median([each.steps[-1][0] - best for each in done])
+            (count, seconds), gap = np.median(costs, axis=0), np.median([each.end.best_loss - best for each in done])
             if math.isinf(count):
-                _, count, _, seconds = np.median([each.steps[-1] for each in done], axis=0)
+                count, seconds = np.median([(each.end.simulations, each.end.total_s) for each in done], axis=0)
             over = "" if np.isfinite(np.median(costs[:, 0])) else "over "
             cells = f"{np.isfinite(costs[:, 0]).sum()} of {seeds}", f"{over}{count:.0f}", f"{over}{seconds:.1f}"
             print("", name, method, *cells, f"{math.expm1(gap):.1%}", "", sep=" | ", flush=True)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 SERVING = """
 model = "Qwen3-8B"
@@ -48,8 +49,15 @@ print(len(jaxsim.sweep(study)) / (time.perf_counter() - start_s))
 """
 
 
-def run(folder: Path, *arguments: str, cores: int | None = None, **settings: str) -> tuple[str, float, float, float]:
-    """What Python printed, its wall and CPU seconds, and its peak memory in GB."""
+class Finished(NamedTuple):
+    printed: str
+    wall_s: float
+    cpu_s: float
+    peak_gb: float
+
+
+def run(folder: Path, *arguments: str, cores: int | None = None, **settings: str) -> Finished:
+    """Run Python on that many `cores`, with `settings` in its environment."""
     allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
     command = ["taskset", "--cpu-list", allowed, sys.executable, *arguments]
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache")} | settings
@@ -59,13 +67,13 @@ def run(folder: Path, *arguments: str, cores: int | None = None, **settings: str
         _, status, used = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{' '.join(command)} failed.")
-    return printed, time.perf_counter() - start_s, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e9
+    return Finished(printed, time.perf_counter() - start_s, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e9)
 
 
 def designs_per_s(folder: Path, study: str, cores: int | None = None, **settings: str) -> float:
-    """Of `jaxsim.sweep`, the second time in a process."""
+    """The speed of `jaxsim.sweep`, the second time in a process."""
     (folder / "study.toml").write_text(study)
-    return float(run(folder, "-c", _WARM, "study.toml", cores=cores, **settings)[0])
+    return float(run(folder, "-c", _WARM, "study.toml", cores=cores, **settings).printed)
 
 
 def main() -> None:
@@ -80,14 +88,15 @@ def main() -> None:
         folder, command = Path(name), ["-m", "jaxsim", "sweep", "study.toml", "-o", "out.parquet", "--json"]
         for label, study in studies.items():
             (folder / "study.toml").write_text(study)
-            (_, cold_s, _, _), (printed, *figures) = (run(folder, *command, cores=2) for _ in range(2))
-            counts = "{designs:,} | {valid:,}".format(**json.loads(printed))
-            print(f"| {label} | {counts} | {cold_s:.1f} | " + "{:.1f} | {:.1f} | {:.2f} |".format(*figures), flush=True)
+            cold, cached = (run(folder, *command, cores=2) for _ in range(2))
+            counts = "{designs:,} | {valid:,}".format(**json.loads(cached.printed))
+            figures = f"{cold.wall_s:.1f} | {cached.wall_s:.1f} | {cached.cpu_s:.1f} | {cached.peak_gb:.2f}"
+            print(f"| {label} | {counts} | {figures} |", flush=True)
         print("\nTargets: 10 s cached for the first two, and 2 GB for training.")
         one, two = (designs_per_s(folder, serving, cores) for cores in (1, 2))
         print(f"Serving, warm: {one:,.0f} designs a second on one core, {two:,.0f} on two: {two / one:.2f} times.")
         (folder / "study.toml").write_text(trace + SERVING + "rate-scale = { min = 1, max = 8, points = 32 }")
-        one, two = (run(folder, *command, cores=cores)[1] for cores in (1, 2))
+        one, two = (run(folder, *command, cores=cores).wall_s for cores in (1, 2))
         print(f"8,192 designs as a command: {one:.1f} s on one core, {two:.1f} s on two: {one / two:.2f} times.")
         print("Target: 1.7 times.")
 

@@ -24,12 +24,12 @@ DOMAINS = (8, 256)
 HB_TBPS, NIC_GBPS = (2.4, 4.8, 9.6), (100, 200, 400)
 BATCHES = (256, 512, 1024, 2048, 4096)
 
-# Narayanan et al.'s runs: TP, PP, DP, the batch, the micro-batch and the interleaving.
+# Narayanan et al.'s runs: the global batch size, and the layout.
 MEGATRON_RUNS = {
-    "GPT-146B": (8, 8, 24, 2304, 2, 2),
-    "GPT-310B": (8, 16, 15, 2160, 1, 2),
-    "GPT-530B": (8, 35, 9, 2520, 1, 3),
-    "GPT-1T": (8, 64, 6, 3072, 1, 1),
+    "GPT-146B": (2304, Layout(tp=8, pp=8, dp=24, micro_batch_size=2, interleave=2)),
+    "GPT-310B": (2160, Layout(tp=8, pp=16, dp=15, interleave=2)),
+    "GPT-530B": (2520, Layout(tp=8, pp=35, dp=9, interleave=3)),
+    "GPT-1T": (3072, Layout(tp=8, pp=64, dp=6)),
 }
 # In percent, as summaries of the paper report them.
 PAPER = {
@@ -46,7 +46,7 @@ PAPER_ALL_TO_ALL = {"a100": 8.2, "h100": 11.2}
 
 @functools.cache
 def best_s(domain, hb_tbps=3.6, nic_gbps=400, batch=4096, gpus=GPUS, model="GPT-1T") -> float:
-    """The layout is searched again at every point."""
+    """The fastest layout's iteration time, in seconds."""
     links = {"hb_bandwidth": f"{hb_tbps}Tb/s", "nic_bandwidth": f"{nic_gbps}Gb/s"}
     return train(model, GPU, gpus, batch, preset=PRESET, fabric="rail-only", hb_domain_size=domain, **links).time_s
 
@@ -56,13 +56,13 @@ def bandwidth_grid_s(domain: int) -> np.ndarray:
 
 
 def relative_speed(domain: int, batch: int) -> float:
-    """In percent of that with all GPUs in one domain."""
+    """The speed of training, in percent of that with all GPUs in one domain."""
     ideal_s, time_s = (best_s(size, batch=batch, gpus=BATCH_GPUS) for size in (BATCH_GPUS, domain))
     return 100 * ideal_s / time_s
 
 
 def sensitivities() -> dict[str, float]:
-    """Those of `PAPER`. A gain is from a link's slowest to its fastest, averaged over the other link's speeds."""
+    """Our figures for `PAPER`. A gain is from a link's slowest to its fastest, averaged over the other's speeds."""
     grids_s = [bandwidth_grid_s(domain) for domain in DOMAINS]
     ours = [
         100 * (best_s(256) / best_s(GPUS) - 1),
@@ -74,21 +74,35 @@ def sensitivities() -> dict[str, float]:
 
 
 def megatron_traffic(model: str):
-    tp, pp, dp, batch, micro_batch, interleave = MEGATRON_RUNS[model]
-    layout = Layout(tp, 1, dp, pp, 1, interleave, micro_batch, 0, RECOMPUTE.index("selective"), 1)
-    return iteration_traffic(training_job(model, "a100", tp * pp * dp, batch, preset=PRESET), layout)
+    batch, layout = MEGATRON_RUNS[model]
+    job = training_job(model, "a100", layout.tp * layout.pp * layout.dp, batch, preset=PRESET)
+    return iteration_traffic(job, layout._replace(recompute=RECOMPUTE.index("selective"), sequence_parallel=1))
 
 
 def moe_traffic():
     """Our own setting: GPT-1.3B with 128 experts in every second layer, on as many GPUs."""
-    model = ModelShape("MoE-1.3B", 24, 2048, 16, 16, 128, 8192, 51200, 2048, 128, 1, gated_mlp=False)
-    model = dataclasses.replace(model, dense_layers=12, dense_intermediate_size=8192)
+    model = ModelShape(
+        "MoE-1.3B",
+        layers=24,
+        hidden_size=2048,
+        heads=16,
+        kv_heads=16,
+        head_dim=128,
+        intermediate_size=8192,
+        vocab_size=51200,
+        max_model_len=2048,
+        experts=128,
+        experts_per_token=1,
+        gated_mlp=False,
+        dense_layers=12,
+        dense_intermediate_size=8192,
+    )
     job = training_job(model, "a100", 128, 512, preset=PRESET)
     return iteration_traffic(job, Layout(dp=128, ep=128, micro_batch_size=4))
 
 
 def all_to_all_overhead(gpu: str, domains, domain: int = 8):
-    """In percent of the all-to-all's time on a rail-optimized network."""
+    """How much longer an all-to-all takes on a rail-only network than on a rail-optimized one, in percent."""
     gpus = domain * int(np.max(domains))
     fabrics = (make_fabric(gpu, gpus, kind=kind, hb_domain_size=domain) for kind in ("rail-only", "rail-optimized"))
     only_s, optimized_s = (collective_s(f.idealized(), "all_to_all", 2**30, Group(domain, domains)) for f in fabrics)
@@ -96,7 +110,7 @@ def all_to_all_overhead(gpu: str, domains, domain: int = 8):
 
 
 def bills() -> dict[tuple[int, int], list]:
-    """Rail-optimized and rail-only, by GPUs and radix."""
+    """The bills of a rail-optimized and a rail-only network, by GPUs and radix."""
     return {
         (gpus, radix): [
             bill_of_materials(make_fabric(GPU, gpus, kind=kind, hb_domain_size=256, radix=radix))

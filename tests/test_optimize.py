@@ -5,16 +5,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from search_quality import Remembering, gaps_to_optimum
+from search_quality import CachedEvaluator, gaps_to_optimum
 from typer.testing import CliRunner
 
 import jaxsim
 from jaxsim import InputError, Study
 from jaxsim.cli import app
 from jaxsim.search import Evaluator
-from jaxsim.search.optimizer import goal_of, relaxation_of
-from jaxsim.search.optimizer.ledger import Ledger
+from jaxsim.search.optimizer.goal import goal_of
+from jaxsim.search.optimizer.relaxations import relaxation_of
 from jaxsim.search.optimizer.space import space_of
+from jaxsim.search.optimizer.trials import Trials
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.toml"))
 CHAT = {"model": "Meta-Llama-3.1-8B", "num_prompts": 200, "input_len": 600, "output_len": 100, "range_ratio": 0.5}
@@ -131,7 +132,7 @@ SEARCHED = {
 
 @pytest.mark.parametrize("kind", SEARCHED)
 def test_a_search_finds_the_exhaustive_optimum_in_a_part_of_the_designs(kind):
-    optimum, answers, gaps = gaps_to_optimum(Remembering(SEARCHED[kind]), seeds=2)
+    optimum, answers, gaps = gaps_to_optimum(CachedEvaluator(SEARCHED[kind]), seeds=2)
     assert max(gaps) <= 0.01
     assert all(each.best.metrics["feasible"] and len(each.history) < len(optimum.history) / 2 for each in answers)
 
@@ -146,15 +147,15 @@ def test_gradients_find_the_best_links_at_once_and_the_answer_is_what_train_give
 
 def test_the_relaxation_has_the_exact_value_and_its_own_slope():
     study = Study(**JOB, **LINKS, hb_domain_size=16, **BUDGET)
-    ledger = Ledger(Evaluator(study), space_of(study))
-    point = np.array(ledger.space.shape) // 2
-    ledger.evaluate(point[None])
-    relaxation = relaxation_of(ledger, None)
+    trials = Trials(Evaluator(study), space_of(study))
+    point = np.array(trials.space.shape) // 2
+    trials.evaluate(point[None])
+    relaxation = relaxation_of(trials, None)
     points = np.resize(point + np.array([[0, 0], [-10, 0], [10, 0]]), (relaxation.lanes, 2))
     values, slopes = relaxation.around(0)(points)
-    for metric in "iteration_s", "mfu", "network_cost_usd":
-        secant = np.diff(values[metric][1:3]) / np.diff(ledger.space.axes[0].numbers[points[1:3, 0]])
-        assert values[metric][0] == pytest.approx(ledger.rows[0][metric])
+    for metric in "iteration_s", "tokens_per_s", "mfu", "hfu", "network_cost_usd":
+        secant = np.diff(values[metric][1:3]) / np.diff(trials.space.axes[0].numbers[points[1:3, 0]])
+        assert values[metric][0] == pytest.approx(trials.rows[0][metric])
         assert slopes[metric][0, 0] == pytest.approx(secant[0], rel=0.02, abs=0)
 
 
@@ -205,4 +206,4 @@ def test_an_example_has_a_goal_and_its_last_design_can_be_built(path):
 def test_a_trace_takes_the_place_of_generated_traffic(tmp_path):
     (tmp_path / "trace.csv").write_text("arrival_s,prompt_tokens,output_tokens\n0,5,6\n4,7,8\n")
     study = Study(**CHAT, gpu="h100", request_rate=3, rate_scale=2).with_trace(tmp_path / "trace.csv")
-    assert Evaluator(study).build({})[1].arrival_s.tolist() == [0, 2]
+    assert Evaluator(study).build({}).workload.arrival_s.tolist() == [0, 2]

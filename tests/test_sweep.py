@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import jaxsim
 from jaxsim import InputError, Range, Study
 from jaxsim.cli import app
-from jaxsim.search import Evaluator, batches, serving_designs, sweeping, tables
+from jaxsim.search import Evaluator, devices, serving_evaluator, sweep_table, sweeping
 from jaxsim.search.checkpoint import Checkpoint
 from jaxsim.search.settings import LAYOUT_FIELDS
 from jaxsim.specs import load_gpu
@@ -42,7 +42,7 @@ VARIANTS = {"zero_stage": [0, 1], "recompute": "full", "sequence_parallel": True
 
 @pytest.fixture
 def path(tmp_path, monkeypatch):
-    monkeypatch.setattr(serving_designs, "cores", lambda: 2)  # The size of the first chunk.
+    monkeypatch.setattr(serving_evaluator, "cores", lambda: 2)  # The size of the first chunk.
     workload = jaxsim.generate(200, 600, 100, 10.0, range_ratio=0.5)
     columns = {name: getattr(workload, name) for name in ("arrival_s", "prompt_tokens", "output_tokens")}
     pd.DataFrame(columns).to_csv(tmp_path / "trace.csv", index=False)
@@ -65,10 +65,10 @@ def interrupted(path, output, after=1):
 
 
 def test_a_serving_row_is_what_simulate_gives_or_the_reason_it_gives_nothing(path):
-    batches._compiled.cache_clear()
+    devices._compiled.cache_clear()
     table, trace = jaxsim.sweep(path), jaxsim.read_trace(path.parent / "trace.csv")
     assert len(table) == 16
-    assert batches._compiled.cache_info().misses == 2  # For the load, and for a longer one that shows an overload.
+    assert devices._compiled.cache_info().misses == 2  # For the load, and for a longer one that shows an overload.
     for row in table.to_dict("records"):
         settings = {name: row[name] for name in ("tensor_parallel_size", "max_model_len", "max_num_seqs")}
         try:
@@ -102,8 +102,8 @@ def test_batches_shrink_to_fit_in_memory(monkeypatch):
         return {"total": values.sum()}
 
     calls = [(number, (np.full(10_000, float(number)),)) for number in range(40)]
-    monkeypatch.setattr(batches, "spare_bytes", lambda: 400_000)
-    done = list(batches.in_batches(total, iter(calls), 40, lanes=16))
+    monkeypatch.setattr(devices, "spare_bytes", lambda: 400_000)
+    done = list(devices.in_batches(total, iter(calls), 40, lanes=16))
     assert [(numbers, output["total"].tolist()) for numbers, output in done] == [([n], [1e4 * n]) for n in range(40)]
 
 
@@ -152,12 +152,12 @@ def test_a_training_row_is_what_train_gives_or_the_reason_it_gives_nothing():
         assert table["reason"].str.contains(cause).any(), cause
 
 
-def test_cases_too_many_to_list_at_once_are_listed_in_parts(monkeypatch):
+def test_layouts_too_many_to_list_at_once_are_listed_in_parts(monkeypatch):
     study = Study(**JOB, **VARIANTS, tensor_parallel_size=[1, 2, 4, 8], context_parallel_size=1)
     whole = jaxsim.sweep(study)
     job = jaxsim.training_job(**JOB)
     most = max(space.layout_grid(job, tp=tp, cp=1).is_valid.shape[1] for tp in (1, 2, 4, 8))
-    monkeypatch.setattr(space, "MAX_PLANS", most)
+    monkeypatch.setattr(space, "MAX_BASE_LAYOUTS", most)
     assert_frame_equal(Evaluator(study)(whole), whole)
 
 
@@ -171,7 +171,7 @@ def test_a_stopped_sweep_resumes_with_nothing_lost_or_repeated(path, name, monke
     assert (sum(counts), resumed.attrs["resumed"]) == (16, 10)
     assert_frame_equal(resumed, plain, check_exact=True)
     stored = jaxsim.read_sweep(output)
-    assert_frame_equal(stored.astype(plain.dtypes) if tables.is_csv(name) else stored, plain, check_exact=True)
+    assert_frame_equal(stored.astype(plain.dtypes) if sweep_table.is_csv(name) else stored, plain, check_exact=True)
     assert sorted(each.name for each in path.parent.iterdir()) == [name, "study.toml", "trace.csv"]
 
 
@@ -206,7 +206,7 @@ def test_a_moved_study_with_a_new_comment_resumes(path, tmp_path_factory):
 
 
 def test_two_sweeps_do_not_write_one_file(path):
-    with Checkpoint(path.parent / "out.csv").held(), pytest.raises(InputError, match="Another sweep"):
+    with Checkpoint(path.parent / "out.csv").locked(), pytest.raises(InputError, match="Another sweep"):
         jaxsim.sweep(path, path.parent / "out.csv")
 
 
@@ -247,8 +247,8 @@ def test_stored_results_open_whole_and_newer_ones_are_refused(name, tmp_path, mo
     assert table["reason"].str.contains("TP must divide").tolist() == [True, False]
     assert (table.shape[1], table["switches"][1], table["recompute"][1]) == (30, 1, "full")
     with monkeypatch.context() as patch:
-        patch.setattr(tables, "VERSION", 2)
-        tables.write_table(table, tmp_path / name)
+        patch.setattr(sweep_table, "VERSION", 2)
+        sweep_table.write_table(table, tmp_path / name)
     with pytest.raises(InputError, match="format version 2"):
         jaxsim.read_sweep(tmp_path / name)
 
@@ -278,7 +278,7 @@ def test_each_pool_gets_its_own_settings_figures_and_price():
         decode_max_num_seqs=32,
     )
     evaluator = Evaluator(study)
-    prefill, decode = evaluator.build({"memory": 40 * 2**30, "prefill_gpu": "b200"})[0].pools
+    prefill, decode = evaluator.build({"memory": 40 * 2**30, "prefill_gpu": "b200"}).deployment.pools
     assert (prefill.replicas, decode.replicas, decode.scheduler.max_num_seqs) == (2, 1, 32)
     assert (prefill.prices.gpu_usd_per_hour, decode.prices.gpu_usd_per_hour) == (7, 2)
     assert (prefill.speeds["bf16_flops"], decode.speeds["fp8_flops"]) == pytest.approx((2250e12, 989e12))

@@ -11,20 +11,14 @@ import jaxsim
 from jaxsim.cli import app
 from jaxsim.specs import load_gpu, load_model
 from jaxsim.training import Layout, iteration, iteration_traffic, search, training_job, valid_layouts
+from jaxsim.training.iteration import evaluate
+from jaxsim.training.layer_costs import layer_cost_table
 from jaxsim.training.layout import FULL, NONE, SELECTIVE, in_domain
 
 LLAMA, MIXTRAL = "Meta-Llama-3.1-70B", "Mixtral-8x7B-v0.1"
 DENSE = Layout(tp=4, cp=2, dp=8, pp=4, interleave=2, zero_stage=1, sequence_parallel=1)
 SPARSE = Layout(tp=2, dp=32, pp=4, ep=8, zero_stage=1, sequence_parallel=1)
 NUMBERS = {"hb_domain_size": 5.0, "hb_bandwidth": 450e9, "nic_bandwidth": 50e9, "oversubscription": 4.0}
-
-
-@pytest.fixture(autouse=True, scope="module")
-def quick_compilation():
-    """Nearly all of these tests' time would go on optimising code that runs once."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @functools.cache
@@ -190,6 +184,26 @@ def test_the_search_and_the_command_list_the_fastest_layouts_that_fit():
     assert f"{ranking.time_s:.3f} s" in CliRunner().invoke(app, command).stdout
     with pytest.raises(jaxsim.InputError, match=r"does not fit on 64 h100.*more --gpus"):
         search(job, tp=1, pp=1, ep=1, cp=8, dp=8, micro_batch_size=8, zero_stage=0)
+
+
+def test_one_trace_of_the_iteration_serves_every_gpu_cluster_and_batch():
+    traces = []
+
+    @jax.jit
+    def compiled(job, layout, costs):
+        traces.append(job)
+        return evaluate(job, layout, costs)
+
+    jobs = [
+        (job_of(), DENSE),
+        (training_job(LLAMA, "a100", 128, 512, fabric="clos", gpu_memory_utilization=0.3), DENSE._replace(dp=4)),
+    ]
+    fits = []
+    for job, layout in jobs:
+        result = compiled(job.traced(), layout, layer_cost_table(job, layout).by_layout())
+        np.testing.assert_allclose(jax.tree.leaves(result), jax.tree.leaves(iteration(job, layout)), rtol=1e-12)
+        fits.append(bool(result.fits))
+    assert (len(traces), fits) == (1, [True, False])
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def _search(text: str, *names: str) -> Any:
 def optimize(
     study: Annotated[Path, typer.Argument(help="A TOML file of settings, variables, objectives and constraints.")],
     trace: Annotated[Path | None, typer.Option(help="Serve this trace, in place of the study's requests.")] = None,
-    seed: Annotated[int, _search("Of the search. The load has its own, in the study.")] = 0,
+    seed: Annotated[int, _search("The search's seed. The load has its own, in the study.")] = 0,
     patience: Annotated[
         int | None, _search("Stop after this many designs that are no better. By default 16, and 8 for each variable.")
     ] = None,
@@ -33,18 +33,24 @@ def optimize(
     as_json: options.Json = False,
 ) -> None:
     """Find a study's best design, or its Pareto front. The exit status is 1 if no design keeps the constraints."""
-    from jaxsim.search.tables import is_csv, write_table
+    from jaxsim.search.sweep_table import is_csv, write_table
 
     described = jaxsim.read_study(study)
     described = described if trace is None else described.with_trace(trace)
     check_outputs([output, report], inputs=[study, *described.files().values()])
     if output is not None:
         is_csv(output)  # Refuses any other name before the search.
-    limits: dict[str, Any] = {"patience": patience, "max_designs": max_designs}
-    answer = jaxsim.optimize(
-        described, top=top, seed=seed, exhaustive=exhaustive, gradients=gradients, progress=status.update, **limits
+    result = jaxsim.optimize(
+        described,
+        top=top,
+        seed=seed,
+        patience=patience,
+        max_designs=max_designs,
+        exhaustive=exhaustive,
+        gradients=gradients,
+        progress=status.update,
     )
     if output is not None:
-        write_table(answer.history, output)
-    deliver(jaxsim.report.search_report(answer), as_json, report, [output])
-    raise typer.Exit(0 if answer.feasible else 1)
+        write_table(result.history, output)
+    deliver(jaxsim.report.search_report(result), as_json, report, [output])
+    raise typer.Exit(0 if result.feasible else 1)

@@ -25,19 +25,19 @@ def sweep(
         Path | None, options.output("A .parquet or .csv file. With one, a stopped sweep resumes.", "--output", "-o")
     ] = None,
     samples: Annotated[int | None, typer.Option(help="Draw this many random designs, and not the whole grid.")] = None,
-    sample_seed: Annotated[int, typer.Option(help="Of the samples.")] = 0,
+    sample_seed: Annotated[int, typer.Option(help="The seed of the samples.")] = 0,
     restart: Annotated[bool, typer.Option("--restart", help="Discard an unfinished sweep of this output.")] = False,
     accelerator: Annotated[bool, typer.Option("--accelerator", help="Run on JAX's GPUs, not on the cores.")] = False,
     coordinator_address: Annotated[str | None, _hosts("HOST:PORT, where process 0 listens.")] = None,
-    num_processes: Annotated[int | None, _hosts("How many there are.")] = None,
-    process_id: Annotated[int | None, _hosts("Which this is, from 0. Process 0 writes and prints.")] = None,
+    num_processes: Annotated[int | None, _hosts("The number of processes.")] = None,
+    process_id: Annotated[int | None, _hosts("This process's number, from 0. Process 0 writes and prints.")] = None,
     top: Annotated[int, options.output("How many designs to list.")] = 20,
     report: options.ReportFile = None,
     as_json: options.Json = False,
 ) -> None:
     """Simulate every design of a study's grid, or random samples of it, for serving or for training."""
     from jaxsim.search.designs import Designs
-    from jaxsim.search.hosts import join_hosts, together
+    from jaxsim.search.hosts import join_hosts, on_every_host
 
     if top < 0:
         raise InputError(f"--top is {top}; give 0 or more.")
@@ -55,12 +55,11 @@ def sweep(
             raise InputError(f"--json prints up to {_MOST_JSON_ROWS:,} rows. For more, give a file with --output.")
         return described
 
-    described = together(checked_study)
+    described = on_every_host(checked_study)
     with jaxsim.on_accelerator() if accelerator else contextlib.nullcontext():
         table = jaxsim.sweep(
             described, output, samples=samples, sample_seed=sample_seed, restart=restart, progress=status.update
         )
     if not process_id:
-        deliver(
-            jaxsim.report.sweep_report(described, table, top, output, with_rows=as_json and not output), as_json, report
-        )
+        with_rows = as_json and not output
+        deliver(jaxsim.report.sweep_report(described, table, top, output, with_rows=with_rows), as_json, report)

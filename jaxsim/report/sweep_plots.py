@@ -1,4 +1,4 @@
-"""What a sweep's designs trade off, and what each of its variables does."""
+"""Plots of a sweep: the trade-off between two metrics, and the effect of each variable."""
 
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -8,14 +8,15 @@ import pandas as pd
 
 from jaxsim.report import charts
 from jaxsim.search import Objective
-from jaxsim.search.pareto import undominated
+from jaxsim.search.sweep_table import undominated
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 MOST_POINTS = 20_000
-_CHARACTERS_ACROSS = 30
+_CHARACTERS_ACROSS = 30  # Longer tick labels are slanted.
+_LOG_RATIO = 30  # An axis whose values span a larger ratio is logarithmic.
 _MOST_LEVELS = 12  # A variable with more values is cut into ranges.
 
 
@@ -52,7 +53,7 @@ def plot_effects(table: pd.DataFrame, goal: Objective, variables: Mapping[str, C
         levels = _levels(table[name][valid])
         spread = values.groupby(levels).agg(["min", "median", "max"])
         best = feasible.groupby(levels).agg("max" if goal.maximize else "min")
-        _ranges(axes, spread, best, [charts.shortened(written(level)) for level in spread.index.tolist()])
+        _draw_ranges(axes, spread, best, [charts.shortened(written(level)) for level in spread.index.tolist()])
         axes.set(title=name, yscale=_scale(values.to_numpy()))
     for axes in panels[::3]:
         axes.set_ylabel(str(goal.metric))
@@ -60,7 +61,7 @@ def plot_effects(table: pd.DataFrame, goal: Objective, variables: Mapping[str, C
     return figure
 
 
-def _ranges(axes: "Axes", spread: pd.DataFrame, best: pd.Series, labels: list[str]) -> None:
+def _draw_ranges(axes: "Axes", spread: pd.DataFrame, best: pd.Series, labels: list[str]) -> None:
     places = np.arange(len(labels))
     axes.vlines(places, spread["min"], spread["max"], color="#cfd6dd", linewidth=7, label="range")
     axes.plot(places, spread["median"], "_", color=charts.GREY, markersize=11, label="median")
@@ -81,7 +82,7 @@ def _levels(column: pd.Series) -> pd.Series:
 
 
 def _thinned(index: np.ndarray, most: int) -> np.ndarray:
-    """At random, since even steps through a grid could meet only some of a variable's values."""
+    """Both ends, and a random choice of the rest. Even steps through a grid could miss some of a variable's values."""
     if len(index) <= most:
         return index
     inner = np.random.default_rng(0).choice(len(index) - 2, most - 2, replace=False) + 1
@@ -89,4 +90,4 @@ def _thinned(index: np.ndarray, most: int) -> np.ndarray:
 
 
 def _scale(values: np.ndarray) -> str:
-    return "log" if len(values) and np.nanmax(values) > 30 * np.nanmin(values) > 0 else "linear"
+    return "log" if len(values) and np.nanmax(values) > _LOG_RATIO * np.nanmin(values) > 0 else "linear"

@@ -1,4 +1,4 @@
-"""What `jaxsim train` reports."""
+"""The tables, plots and JSON of `jaxsim train`."""
 
 from typing import Any
 
@@ -35,8 +35,8 @@ _COLUMNS = {
 }
 
 
-def training_summary(ranking: Ranking) -> dict[str, Any]:
-    """Ready for JSON. The best layout's entries are repeated at the top."""
+def _summary(ranking: Ranking) -> dict[str, Any]:
+    """What `--json` prints. The best layout's entries are repeated at the top."""
     job = ranking.job
     layouts = [_entry(ranking, place) for place in range(len(ranking.layouts.tp))]
     return {
@@ -71,8 +71,15 @@ def _entry(ranking: Ranking, place: int) -> dict[str, Any]:
 
 
 def training_report(ranking: Ranking) -> Report:
-    """The fastest layouts, and where the time, memory and traffic of the first go."""
-    summary, job = training_summary(ranking), ranking.job
+    """Report a layout search: the fastest layouts, and where the time, memory and traffic of the first go.
+
+    Args:
+        ranking: From `jaxsim.train` or `jaxsim.training.search`.
+
+    Returns:
+        A `Report`, which prints, saves a page, and has the command's JSON as its `summary`.
+    """
+    summary, job = _summary(ranking), ranking.job
     layouts = [[cell.format(**entry) for cell in _COLUMNS.values()] for entry in summary["layouts"]]
     times_s = summary["breakdown_s"].items()
     parts = {name: {"s": time_s, "%": 100 * time_s / summary["iteration_s"]} for name, time_s in times_s if time_s}

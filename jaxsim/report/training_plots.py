@@ -1,4 +1,4 @@
-"""Where a training iteration's time, memory and bytes go."""
+"""Plots of where a training iteration's time, memory and traffic go."""
 
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ _PATHS = {"hb": "inside an HB domain", "rail": "along a rail", "cross_rail": "ac
 
 
 def plot_parts(rows: dict[str, dict[str, float]], unit: str, limit: float | None = None) -> "Figure":
-    """A stacked bar for each row."""
+    """A stacked bar of each row's parts, with a line at `limit`."""
     parts = {part for row in rows.values() for part, size in row.items() if size}
     figure, (axes,) = charts.panels(height=0.8 + max(0.32 * len(rows), 0.19 * len(parts)))
     charts.stacked_bars(axes, rows)
@@ -28,7 +28,14 @@ def plot_parts(rows: dict[str, dict[str, float]], unit: str, limit: float | None
 
 
 def plot_traffic(traffic: Traffic) -> "Figure":
-    """Who sends to whom, and the shares of all bytes by parallel dimension and by path."""
+    """Plot who sends to whom, and the shares of all bytes by parallel dimension and by path.
+
+    Args:
+        traffic: From `jaxsim.training.iteration_traffic` or `jaxsim.topology.traffic_matrix`.
+
+    Returns:
+        A matplotlib figure.
+    """
     figure, (pairs, shares) = charts.panels(2, height=4.0, width_ratios=(3, 2))
     sent_gb, gpus = traffic.heat_map(_BINS) / 1e9, traffic.gpus
     sent_gb[sent_gb == 0] = np.nan

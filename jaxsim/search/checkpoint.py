@@ -1,4 +1,4 @@
-"""The finished rows of a sweep, kept beside its output until that is written."""
+"""A sweep's checkpoint: its finished rows, kept beside its output until that is written."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from jaxsim.errors import InputError
 from jaxsim.files import check_format, read_json, replacing, write_whole
 from jaxsim.programs import own_files_digest
 from jaxsim.search.study import Study
-from jaxsim.search.tables import FORMAT, VERSION, packed, unpacked
+from jaxsim.search.sweep_table import FORMAT, VERSION, from_arrow_bytes, to_arrow_bytes
 from jaxsim.specs import load_model
 
 _RECORD = "sweep.json"
@@ -25,7 +25,8 @@ _RECORD = "sweep.json"
 def fingerprint(study: Study, samples: int | None, seed: int) -> dict[str, str]:
     """A digest of each thing that the table depends on, by a name for messages."""
     settings = sorted(study.fixed.items()), sorted(study.by_gpu.items()), sorted(study.constraints.items())
-    metrics = sorted(metric for metric, _ in study.objectives if isinstance(metric, str))  # One may ask for capacities.
+    # An objective changes the table if it asks for capacities.
+    metrics = sorted(objective.metric for objective in study.objectives if isinstance(objective.metric, str))
     models = [study.resolved("model", model) for model in study.values("model")]
     digests = {
         "the study": _digest((settings, metrics, list(study.variables.items()))),
@@ -48,18 +49,19 @@ def _digest(values: Any) -> str:
 
 
 def differences(one: dict[str, str], other: dict[str, str]) -> str:
+    """The names of what differs between two fingerprints, or nothing."""
     return " and ".join(name for name in one if one[name] != other.get(name, one[name]))
 
 
 class Checkpoint:
-    """A folder with a file for each run of rows, named by its first. Each appears whole or not at all."""
+    """A folder with a file for each chunk of rows, named by its first row. Each appears whole or not at all."""
 
     def __init__(self, output: Path) -> None:
         self.output, self.folder = output, output.with_name(f"{output.name}.partial")
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """For one sweep at a time. The system frees the lock of one that is killed."""
+    def locked(self) -> Iterator[None]:
+        """Keep other sweeps out of the folder. The system frees the lock of one that is killed."""
         lock = filelock.FileLock(self.folder / "lock", blocking=False)
         try:
             self.folder.mkdir(exist_ok=True)
@@ -80,7 +82,7 @@ class Checkpoint:
                     self.folder.rmdir()
 
     def resume(self, digests: dict[str, str]) -> list[pd.DataFrame]:
-        """The rows so far, if they are of this very sweep."""
+        """The chunks so far. It refuses those of a sweep with another fingerprint."""
         record = self.folder / _RECORD
         if record.exists() and self._file(0).exists():
             stored = read_json(record, "a sweep's record")
@@ -97,14 +99,16 @@ class Checkpoint:
         # A power cut can leave the last file short, and its rows are then made again.
         with suppress(OSError, ValueError):
             while True:
-                parts.append(unpacked(self._file(sum(map(len, parts))).read_bytes()))
+                parts.append(from_arrow_bytes(self._file(sum(map(len, parts))).read_bytes()))
         return parts
 
     def add(self, start: int, rows: pd.DataFrame) -> None:
+        """Keep a chunk whose first row is the sweep's row `start`."""
         with replacing(self._file(start)) as stream:
-            stream.write(packed(rows))
+            stream.write(to_arrow_bytes(rows))
 
     def clear(self) -> None:
+        """Discard the chunks."""
         for path in [*sorted(self.folder.glob("*.arrow")), *self.folder.glob(".*.part")]:
             path.unlink()
 

@@ -1,11 +1,11 @@
-"""The designs of a sweep, in a fixed order. Any run of them can be made without the others."""
+"""The designs of a sweep, in a fixed order. Any slice of them can be made without the others."""
 
 import math
 
 import numpy as np
 
 from jaxsim.errors import InputError
-from jaxsim.search.outcomes import Columns
+from jaxsim.search.results import Columns
 from jaxsim.search.settings import flag
 from jaxsim.search.variables import Range, Variable
 from jaxsim.workload.limits import whole_number
@@ -14,30 +14,35 @@ MAX_DESIGNS = 10_000_000
 
 
 class Designs:
-    """The whole grid, with its last variable changing fastest, or random `samples`.
+    """A study's whole grid, with its last variable changing fastest, or random samples.
 
-    Samples of a grid are distinct. With a continuous or log range, each is drawn apart from the others.
+    Args:
+        variables: The study's.
+        samples: How many designs to draw, or None for the grid. Samples of a grid are distinct. With a continuous or
+            log range, each is drawn independently.
+        seed: Of the samples.
     """
 
     def __init__(self, variables: dict[str, Variable], samples: int | None = None, seed: int = 0) -> None:
         self.variables, self.seed = variables, whole_number("--sample-seed", seed, 0, 2**63 - 1)
         self.sizes = [variable.count or 0 for variable in variables.values()]
         self.count = math.prod(self.sizes)
-        self._places: np.ndarray | None = None
-        self._is_drawn = False
+        self._places: np.ndarray | None = None  # In the grid, of its samples.
+        self._is_independent = False
         if samples is None:
             self._check_grid()
             return
         samples = whole_number("--samples", samples, 1, MAX_DESIGNS)
         ranges = [variable for variable in variables.values() if isinstance(variable, Range)]
         if not 0 < self.count < 2**63 or any(each.log or each.points for each in ranges):
-            self.count, self._is_drawn = samples, True
+            self.count, self._is_independent = samples, True
         elif samples < self.count:
             self._places = np.sort(np.random.default_rng(self.seed).choice(self.count, samples, replace=False))
             self.count = samples
 
     def between(self, start: int, stop: int) -> Columns:
-        if self._is_drawn:
+        """The designs numbered from `start` up to `stop`."""
+        if self._is_independent:
             bits = np.random.PCG64(self.seed).advance(start * len(self.variables))  # One step for each number drawn.
             shares = np.random.Generator(bits).random((stop - start, len(self.variables))).T
             return {name: each.quantiles(row) for (name, each), row in zip(self.variables.items(), shares, strict=True)}

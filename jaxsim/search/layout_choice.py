@@ -1,37 +1,33 @@
-"""The fastest layout that fits, for each of many networks and GPUs of one job."""
+"""The layout search for many designs of one job at once, each with its own network and GPU figures."""
 
 import dataclasses
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxsim.event_loop import opaque
 from jaxsim.module import Module
-from jaxsim.search.devices import over_rows
-from jaxsim.search.outcomes import Index, numbered
+from jaxsim.search.devices import map_rows
+from jaxsim.search.results import Index, factorize_rows
 from jaxsim.topology import Fabric, Link
-from jaxsim.topology.link import as_float
 from jaxsim.training import Job, Layout
-from jaxsim.training.layer import KernelTimes, Sizes, Split, kernel_times, layer_sizes
-from jaxsim.training.layout import VARIANTS
-from jaxsim.training.memory import peak_memory, stage_weights
-from jaxsim.training.schedule import breakdown
-from jaxsim.training.space import Grid
-from jaxsim.training.stage import stage_of
-from jaxsim.training.transfers import transfers_of
+from jaxsim.training.iteration import evaluate, layout_scores
+from jaxsim.training.job import TracedJob
+from jaxsim.training.layer import Split
+from jaxsim.training.layer_costs import LayerCosts, layer_costs, split_of
+from jaxsim.training.layout import BASE_FIELDS, MEMORY_OPTIONS
+from jaxsim.training.space import LayoutGrid
 
-_PLAN_FIELDS = [name for name in Layout._fields if name not in VARIANTS]
-_UNFIT = 2.0**40  # Seconds for each byte, which ranks a layout that does not fit after any that does.
+_PLACE_BITS, _OPTION_BITS = 24, 8  # In a sort key. They hold `MAX_BASE_LAYOUTS`, and every choice of options.
 
 
 class Network(NamedTuple):
-    """The rows of an array that has a column for each design."""
+    """The numbers of a `Fabric` that may differ from design to design. Compiled code takes them as one array."""
 
-    kind: Any
+    fabric: Any  # An index into `FABRICS`.
     gpus: Any
     hb_domain_size: Any
     hb_bandwidth: Any
@@ -41,146 +37,160 @@ class Network(NamedTuple):
     radix: Any
     oversubscription: Any
 
+    @staticmethod
+    def of(fabric: Fabric) -> "Network":
+        return Network(
+            fabric=fabric.kind,
+            gpus=fabric.gpus,
+            hb_domain_size=fabric.hb_domain_size,
+            hb_bandwidth=fabric.hb.bandwidth_bytes_per_s,
+            hb_latency=fabric.hb.latency_s,
+            nic_bandwidth=fabric.nic.bandwidth_bytes_per_s,
+            nic_latency=fabric.nic.latency_s,
+            radix=fabric.radix,
+            oversubscription=fabric.oversubscription,
+        )
 
-class Plans(NamedTuple):
-    """A `Grid` in the form that the compiled code takes."""
+    def applied_to(self, fabric: Fabric) -> Fabric:
+        """`fabric` with these numbers in place of its own."""
+        return dataclasses.replace(
+            fabric,
+            kind=self.fabric,
+            gpus=self.gpus,
+            hb_domain_size=self.hb_domain_size,
+            hb=Link(self.hb_bandwidth, self.hb_latency),
+            nic=Link(self.nic_bandwidth, self.nic_latency),
+            radix=self.radix,
+            oversubscription=self.oversubscription,
+        )
 
-    fields: Int[np.ndarray, "fields plans"]
-    variants: Int[np.ndarray, "4 variants plans"]  # The fields of `VARIANTS`, and whether they are valid.
-    splits: Int[np.ndarray, "4 splits"]  # The distinct ones,
-    split: Int[np.ndarray, " plans"]  # and which each plan has.
+
+class PackedGrid(NamedTuple):
+    """A `LayoutGrid` in a few arrays, which are quick to gather from."""
+
+    bases: Int[np.ndarray, "base_fields bases"]
+    options: Int[np.ndarray, "4 options bases"]  # The three memory options, and whether the layout is valid.
+    splits: Int[np.ndarray, "split_fields splits"]  # The distinct ways to split a layer,
+    split: Int[np.ndarray, " bases"]  # and which each base layout has.
+
+    @staticmethod
+    def of(grid: LayoutGrid) -> "PackedGrid":
+        layouts, is_valid = grid
+        splits = split_of(layouts)
+        split, examples = factorize_rows(list(splits), is_valid.shape[1])
+        options = np.broadcast_arrays(*(getattr(layouts, name) for name in MEMORY_OPTIONS), is_valid)
+        return PackedGrid(
+            bases=np.array([getattr(layouts, name) for name in BASE_FIELDS], np.int32),
+            options=np.array(options, np.int8),
+            splits=np.array(splits)[:, examples],
+            split=split,
+        )
 
 
 class Candidates(NamedTuple):
-    """Each design chooses among a run of the plans."""
+    """The layouts that some designs choose among: for each, `length` base layouts of `grid`, starting at `first`."""
 
-    plans: Plans
-    tables: Float[np.ndarray, "entries splits"] | None  # None if the GPU's speeds differ from design to design.
-    constants: tuple[tuple[str, int], ...]  # The `VARIANTS` that the whole study fixes.
+    grid: PackedGrid
+    costs: Float[np.ndarray, "entries splits"] | None  # Stacked `LayerCosts`. None if the GPU's speeds vary.
+    fixed_options: tuple[tuple[str, int], ...]  # The memory options that the whole study fixes.
     first: Index
     length: Index
 
 
-class _Constants(Module):
-    """The compiler drops the transfers that these rule out."""
+class BestLayouts(NamedTuple):
+    """Each design's fastest layout that fits, or its leanest if none does."""
 
-    variants: tuple[tuple[str, int], ...] = eqx.field(static=True)
+    layouts: Layout
+    time_s: Float[np.ndarray, " designs"]
+    memory_bytes: Float[np.ndarray, " designs"]
+
+
+class _Shared(Module):
+    """What is the same for all rows."""
+
+    job: TracedJob
+    # As constants, they let the compiler drop the collectives that they rule out.
+    fixed_options: tuple[tuple[str, int], ...] = eqx.field(static=True)
 
 
 class _Rows(NamedTuple):
-    """A row is one plan of one design."""
+    """A row is one base layout of one design."""
 
-    plans: Int[Array, "fields rows"]
-    variants: Int[Array, "4_variants rows"]
-    tables: Float[Array, "entries rows"]
-    numbers: Float[Array, "numbers rows"]  # Those of `Network`, the batch's size, and the bytes allowed.
-
-
-def fabric_of(fabric: Fabric, network: Float[Array, "numbers designs"]) -> Fabric:
-    each = Network(*network)
-    return dataclasses.replace(
-        fabric,
-        **{name: getattr(each, name) for name in ("kind", "gpus", "hb_domain_size", "radix", "oversubscription")},
-        hb=Link(each.hb_bandwidth, each.hb_latency),
-        nic=Link(each.nic_bandwidth, each.nic_latency),
-    )
+    bases: Int[Any, "base_fields rows"]
+    options: Int[Any, "option_entries rows"]  # `PackedGrid.options`, with its first two axes merged.
+    costs: Float[Any, "entries rows"]
+    numbers: Float[Any, "numbers rows"]  # Those of `Network`, and then the memory limit in bytes.
 
 
-def plans_of(grid: Grid) -> Plans:
-    layouts, is_valid = grid
-    splits = [getattr(layouts, name) for name in Split._fields]
-    split, examples = numbered(splits, is_valid.shape[1])
-    return Plans(
-        np.array([getattr(layouts, name) for name in _PLAN_FIELDS], np.int32),
-        np.array(np.broadcast_arrays(*(getattr(layouts, name) for name in VARIANTS), is_valid), np.int8),
-        np.array(splits, int)[:, examples],
-        split,
-    )
-
-
-def tables_of(job: Job, splits: Int[np.ndarray, "4 splits"]) -> Float[np.ndarray, "entries splits"]:
-    """`Sizes` and then `KernelTimes`."""
-    sizes = layer_sizes(job, Split(*splits))
-    return np.array(np.broadcast_arrays(*sizes, *kernel_times(job, Split(*splits), sizes)))
-
-
-def blanked(job: Job) -> Job:
-    """Without what tables and networks hold, so that every GPU, cluster size and batch size shares one compilation."""
-    recipe = dataclasses.replace(job.recipe, global_batch_size=1, gpu_memory_utilization=1.0)
-    return dataclasses.replace(job, recipe=recipe, gpus=0, hardware=None)  # type: ignore[arg-type]
-
-
-def fastest_layouts(
+def best_layouts(
     job: Job,
     candidates: Candidates,
     network: Float[np.ndarray, "numbers designs"],
-    spec: dict[str, Any],
-    allowed_bytes: Float[np.ndarray, " designs"],
-) -> tuple[Layout, Float[np.ndarray, " designs"], Float[np.ndarray, " designs"]]:
-    """Each design's layout, with its time and memory; its leanest if none fits. `spec` has the fields of `Gpu`."""
-    plans, tables, constants, first, count = candidates
+    gpu_fields: dict[str, Any],
+    memory_limit_bytes: Float[np.ndarray, " designs"],
+) -> BestLayouts:
+    """Search each design's candidates. `gpu_fields` has the fields of `Gpu`, as scalars or for each design."""
+    grid, costs, count = candidates.grid, candidates.costs, candidates.length
     design, starts = np.arange(len(count)).repeat(count), count.cumsum() - count
     place = np.arange(len(design)) - starts.repeat(count)
-    plan = first.repeat(count) + place
-    entry = plans.split[plan]
-    if tables is None:
-        tables, entry = _tables_by_gpu(job, plans.splits, entry, spec, design)
-    numbers = np.array([*network, np.full(len(count), job.recipe.global_batch_size), allowed_bytes])
-    variants = plans.variants.reshape(-1, len(plans.split))
+    base = candidates.first.repeat(count) + place
+    cost_column = grid.split[base]
+    if costs is None:
+        costs, cost_column = _costs_by_gpu(job, grid.splits, cost_column, gpu_fields, design)
+    numbers = np.array([*network, memory_limit_bytes])
+    options = grid.options.reshape(-1, len(grid.split))
 
-    def rows(part: Any) -> _Rows:
+    def rows(index: Index) -> _Rows:
         return _Rows(
-            plans.fields.take(plan[part], axis=1),
-            variants.take(plan[part], axis=1),
-            tables.take(entry[part], axis=1),
-            numbers.take(design[part], axis=1),
+            bases=grid.bases.take(base[index], axis=1),
+            options=options.take(base[index], axis=1),
+            costs=costs.take(cost_column[index], axis=1),
+            numbers=numbers.take(design[index], axis=1),
         )
 
-    shared = blanked(job), _Constants(constants)
-    rank, variant, time_s, memory_bytes = over_rows(_best_variants, shared, rows, len(design))
+    shared = _Shared(job.traced(), candidates.fixed_options)
+    score, option, time_s, memory_bytes = map_rows(_best_options, shared, rows, len(design))
+    option = option.astype(int)
 
-    # As in `search`, a tie goes to the first variant and then to the first plan.
-    order = rank.astype(np.float32).view(np.int32).astype(int) << 32 | variant.astype(int) << 24 | place
-    row = starts + (np.minimum.reduceat(order, starts) & (2**24 - 1))
-    fields = *plans.fields.take(plan[row], axis=1), *plans.variants[:-1, variant[row].astype(int), plan[row]]
-    return Layout(**dict(zip((*_PLAN_FIELDS, *VARIANTS), fields, strict=True))), time_s[row], memory_bytes[row]
+    # Positive floats sort as their bits do. As in `search`, a tie goes to the first option, then to the first base.
+    keys = (score.astype(np.float32).view(np.int32).astype(int) << _OPTION_BITS | option) << _PLACE_BITS | place
+    row = starts + (np.minimum.reduceat(keys, starts) & (2**_PLACE_BITS - 1))
+    layouts = _layout(grid.bases.take(base[row], axis=1), grid.options[:-1, option[row], base[row]])
+    return BestLayouts(layouts, time_s[row], memory_bytes[row])
 
 
-def _tables_by_gpu(
-    job: Job, splits: Int[np.ndarray, "4 splits"], split: Index, spec: dict[str, Any], design: Index
+def _layout(bases: Any, options: Any) -> Layout:
+    return Layout(**dict(zip((*BASE_FIELDS, *MEMORY_OPTIONS), (*bases, *options), strict=True)))
+
+
+def _costs_by_gpu(
+    job: Job, splits: Int[np.ndarray, "split_fields splits"], split: Index, gpu_fields: dict[str, Any], design: Index
 ) -> tuple[Float[np.ndarray, "entries pairs"], Index]:
-    """For each distinct pair of a split and a GPU, and which pair each row has."""
-    speeds = {name: values for name, values in spec.items() if name.endswith("_per_s") and np.ndim(values)}
-    pair, examples = numbered([split, numbered(list(speeds.values()), design[-1] + 1)[0][design]], len(design))
-    spec = spec | {name: values[design[examples]] for name, values in speeds.items()}
-    flops_per_s = {arithmetic: spec[f"{arithmetic}_flops_per_s"] for arithmetic in job.hardware.flops_per_s}
+    """Price each distinct pair of a split and a GPU's speeds. Returns the costs, and which pair each row has."""
+    speeds = {name: values for name, values in gpu_fields.items() if name.endswith("_per_s") and np.ndim(values)}
+    gpu, _ = factorize_rows(list(speeds.values()), int(design[-1]) + 1)
+    pair, examples = factorize_rows([split, gpu[design]], len(design))
+    gpu_fields = gpu_fields | {name: values[design[examples]] for name, values in speeds.items()}
+    flops_per_s = {arithmetic: gpu_fields[f"{arithmetic}_flops_per_s"] for arithmetic in job.hardware.flops_per_s}
     job = eqx.tree_at(
         lambda job: (job.hardware.flops_per_s, job.hardware.memory_bandwidth_bytes_per_s),
         job,
-        (flops_per_s, spec["memory_bandwidth_bytes_per_s"]),
+        (flops_per_s, gpu_fields["memory_bandwidth_bytes_per_s"]),
     )
-    return tables_of(job, splits[:, split[examples]]), pair
+    return layer_costs(job, Split(*splits[:, split[examples]])).stacked(), pair
 
 
-def _best_variants(shared: tuple[Job, _Constants], rows: _Rows) -> Float[Array, "4 rows"]:
-    """The rank, number, time and memory of each row's best variant. Those that fit rank first, by their time."""
-    job, constants = shared
-    *variants, is_valid = jnp.split(as_float(rows.variants), len(VARIANTS) + 1)
-    layout = Layout(**dict(zip((*_PLAN_FIELDS, *VARIANTS), (*as_float(rows.plans), *variants), strict=True)))
-    layout = layout._replace(**{name: np.full((1, 1), float(code)) for name, code in constants.variants})
-    fabric = fabric_of(job.fabric, rows.numbers[:-2])
-    job = dataclasses.replace(job, fabric=fabric.idealized() if job.assumptions.ideal_collectives else fabric)
-    entries, (batch, allowed_bytes) = len(Sizes._fields), rows.numbers[-2:]
-    sizes, kernels = Sizes(*rows.tables[:entries]), KernelTimes(*rows.tables[entries:])
-    stage = stage_of(job, layout, batch)
-    weights = stage_weights(job, layout, stage, sizes)
-    # This keeps XLA from working out a transfer again for each variant.
-    transfers = jax.tree.map(opaque, transfers_of(job, layout, stage, sizes, weights, stacked=False))
-    time_s = sum(breakdown(job, layout, stage, weights, kernels, transfers))
-    memory_bytes = sum(peak_memory(job, layout, stage, sizes, weights))
-    rank = jnp.where(memory_bytes <= allowed_bytes, time_s, _UNFIT * memory_bytes)
-    rank = jnp.where(is_valid, rank, jnp.inf).astype(jnp.float32)
-    rank, time_s, memory_bytes = opaque(jnp.broadcast_arrays(rank, time_s, memory_bytes))
-    variant = jnp.argmin(rank, axis=0, keepdims=True)
-    rank, time_s, memory_bytes = (jnp.take_along_axis(each, variant, 0) for each in (rank, time_s, memory_bytes))
-    return jnp.concatenate([rank, variant, time_s, memory_bytes], dtype=float)
+def _best_options(shared: _Shared, rows: _Rows) -> Float[Array, "4 rows"]:
+    """The score, the index, the time and the memory of each row's best choice of the memory options."""
+    *options, is_valid = jnp.split(rows.options, len(MEMORY_OPTIONS) + 1)
+    # All else is [1, rows], beside the options' [options, rows].
+    layout = _layout(rows.bases[:, None], options)
+    layout = layout._replace(**{name: np.full((1, 1), code) for name, code in shared.fixed_options})
+    *network, memory_limit_bytes = rows.numbers[:, None]
+    job = shared.job.on_fabric(Network(*network).applied_to(shared.job.fabric))
+    job = dataclasses.replace(job, memory_limit_bytes=memory_limit_bytes)
+    result = evaluate(job, layout, LayerCosts.unstacked(rows.costs[:, None]), stacked=False)
+    columns = opaque(jnp.broadcast_arrays(layout_scores(result, is_valid), result.time_s, result.memory_bytes))
+    option = jnp.argmin(columns[0], axis=0, keepdims=True)
+    score, time_s, memory_bytes = (jnp.take_along_axis(column, option, axis=0) for column in columns)
+    return jnp.concatenate([score, option, time_s, memory_bytes], dtype=float)

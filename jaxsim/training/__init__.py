@@ -1,20 +1,21 @@
-"""One training iteration: its time, memory and utilisation, and the layout that makes it fastest.
+"""The time, memory and utilisation of one training iteration, and the search for its fastest layout.
 
-ranking = train("GPT-1T", "h100", gpus=32768, global_batch_size=4096, hb_domain_size=256, tp=8)
-ranking.best, ranking.time_s, ranking.iterations.breakdown_s.bubble
+    ranking = train("GPT-1T", "h100", gpus=32768, global_batch_size=4096, hb_domain_size=256, tp=8)
+    ranking.best, ranking.time_s, ranking.iterations.breakdown_s.bubble
 
-job = training_job("GPT-1T", "h100", 32768, 4096, fabric="rail-only")
-layout = search(job).best  # Or any of `valid_layouts(job)`.
-jax.grad(lambda k: iteration(job.replace(hb_domain_size=k), layout).time_s)(8.0)
+    job = training_job("GPT-1T", "h100", 32768, 4096, fabric="rail-only")
+    layout = search(job).best  # Or any of `valid_layouts(job)`.
+    jax.grad(lambda k: iteration(job.replace(hb_domain_size=k), layout).time_s)(8.0)
+
+Every time and size here, and in training sweeps and the optimiser, comes from iteration.py.
 """
 
-from jaxsim.training.assumptions import PRESETS, Assumptions
 from jaxsim.training.iteration import Iteration, iteration
 from jaxsim.training.job import Job, training_job
 from jaxsim.training.layout import RECOMPUTE, Layout
-from jaxsim.training.recipe import Recipe
+from jaxsim.training.layout_search import Ranking, search, train
+from jaxsim.training.recipe import PRESETS, Assumptions, Recipe
 from jaxsim.training.scale import TrainingScale
-from jaxsim.training.search import Ranking, search, train
 from jaxsim.training.space import valid_layouts
 from jaxsim.training.traffic import iteration_traffic
 

@@ -1,4 +1,4 @@
-"""A model, a recipe and a cluster."""
+"""A training job: a model, a recipe and a cluster."""
 
 import dataclasses
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from jaxsim.costs import Costs, load_costs
 from jaxsim.errors import InputError
@@ -15,15 +15,57 @@ from jaxsim.specs import Gpu, ModelShape, load_gpu, load_model
 from jaxsim.step import Hardware, hardware_of
 from jaxsim.topology import Fabric, make_fabric
 from jaxsim.topology.link import as_float
-from jaxsim.training.assumptions import PRESETS, Assumptions
-from jaxsim.training.recipe import Recipe, check_choice, check_count
+from jaxsim.training.layout import PerLayout
+from jaxsim.training.recipe import PRESETS, Assumptions, Recipe, check_choice, check_count
 from jaxsim.training.scale import TrainingScale, builtin_scale
 
 _USUAL_SEQ_LENGTH = 4096
+_REPLACEABLE = {
+    "hb_domain_size": lambda fabric: fabric.hb_domain_size,
+    "oversubscription": lambda fabric: fabric.oversubscription,
+    "hb_bandwidth": lambda fabric: fabric.hb.bandwidth_bytes_per_s,
+    "nic_bandwidth": lambda fabric: fabric.nic.bandwidth_bytes_per_s,
+}
+
+
+class TracedJob(Module):
+    """A job as compiled code takes it. Every GPU, cluster size, batch size and network shares one compilation.
+
+    `Job.traced` makes it. The GPU's kernels are not in it: they are priced on the host, as `LayerCosts`.
+    """
+
+    model: ModelShape = eqx.field(static=True)
+    recipe: Recipe = eqx.field(static=True)  # Its batch size and memory share are 1. The real ones are below.
+    assumptions: Assumptions = eqx.field(static=True)
+    fabric: Fabric
+    scale: TrainingScale
+    global_batch_size: PerLayout
+    memory_limit_bytes: PerLayout
+    peak_flops_per_s: PerLayout
+
+    @property
+    def tokens(self) -> PerLayout:
+        """The tokens in an iteration."""
+        return self.global_batch_size * self.recipe.seq_length
+
+    def on_fabric(self, fabric: Fabric) -> "TracedJob":
+        """The same job on another network, which is made ideal if the job assumes so."""
+        return dataclasses.replace(self, fabric=fabric.idealized() if self.assumptions.ideal_collectives else fabric)
 
 
 class Job(Module):
-    """Build it with `training_job`. Every float in it can be differentiated."""
+    """What is trained, how, and on which cluster. `training_job` builds it, and every float in it is differentiable.
+
+    Attributes:
+        model: The model's shape, in the recipe's precision.
+        recipe: The batch, the precision and the other settings of the training software.
+        gpus: The number of GPUs.
+        assumptions: The preset's simplifications.
+        preset_layout: The fields of `Layout` that the preset fixes, as pairs of a name and a value.
+        hardware: The GPU, with its speeds and its pack of kernel costs.
+        fabric: The network.
+        scale: The fitted multipliers on the times of kernels and collectives.
+    """
 
     model: ModelShape = eqx.field(static=True)
     recipe: Recipe = eqx.field(static=True)
@@ -36,32 +78,46 @@ class Job(Module):
 
     @property
     def tokens(self) -> int:
-        """In an iteration."""
+        """The tokens in an iteration."""
         return self.recipe.global_batch_size * self.recipe.seq_length
 
     @property
-    def peak_flops_per_s(self) -> Float[Array, ""]:
+    def peak_flops_per_s(self) -> Float[Any, "*#layouts"]:
+        """One GPU's peak, at the recipe's precision."""
         return self.hardware.flops_per_s[self.recipe.precision]
 
     @property
     def memory_limit_bytes(self) -> float:
-        return self.hardware.gpu.memory_bytes * self.recipe.gpu_memory_utilization
+        """What tensors may fill of one GPU's memory."""
+        return float(self.hardware.gpu.memory_bytes * self.recipe.gpu_memory_utilization)
 
     def replace(self, **numbers: Any) -> "Job":
-        """With other numbers in its fabric, which may be traced and are not checked.
+        """The same job with other numbers in its network.
 
-        They are `hb_domain_size`, `oversubscription`, `hb_bandwidth` and `nic_bandwidth`, in bytes per second.
+        Args:
+            **numbers: Any of `hb_domain_size` (GPUs), `oversubscription`, and `hb_bandwidth` and `nic_bandwidth`
+                (bytes a second). They may be traced, and are not checked.
+
+        Returns:
+            A new `Job`.
         """
-        places = {
-            "hb_domain_size": lambda job: job.fabric.hb_domain_size,
-            "oversubscription": lambda job: job.fabric.oversubscription,
-            "hb_bandwidth": lambda job: job.fabric.hb.bandwidth_bytes_per_s,
-            "nic_bandwidth": lambda job: job.fabric.nic.bandwidth_bytes_per_s,
-        }
         for name in numbers:
-            check_choice("Replacing", name, tuple(places))
+            check_choice("Replacing", name, tuple(_REPLACEABLE))
         values = [as_float(value) for value in numbers.values()]
-        return eqx.tree_at(lambda job: [places[name](job) for name in numbers], self, values)
+        return eqx.tree_at(lambda job: [_REPLACEABLE[name](job.fabric) for name in numbers], self, values)
+
+    def traced(self) -> TracedJob:
+        """This job as compiled code takes it."""
+        return TracedJob(
+            model=self.model,
+            recipe=dataclasses.replace(self.recipe, global_batch_size=1, gpu_memory_utilization=1.0),
+            assumptions=self.assumptions,
+            fabric=self.fabric,
+            scale=self.scale,
+            global_batch_size=as_float(self.recipe.global_batch_size),
+            memory_limit_bytes=as_float(self.memory_limit_bytes),
+            peak_flops_per_s=as_float(self.peak_flops_per_s),
+        )
 
 
 def training_job(
@@ -76,39 +132,75 @@ def training_job(
     fabric: str = "rail-optimized",
     **settings: Any,
 ) -> Job:
-    """`settings` are the fields of `Recipe` and the options of `make_fabric`; one that is None keeps its default.
+    """Describe a training run, without choosing its parallel layout.
 
-    The sequence length defaults to the model's longest, up to 4,096. A checkpoint's quantisation is ignored. With
-    `costs`, `gpu` is None: they give the GPU, any refitted pack, and what `calibrate` made of training runs.
+    Args:
+        model: A built-in model's name, the path of a config.json or its folder, or a `ModelShape`. A checkpoint's
+            quantisation is ignored.
+        gpu: A built-in GPU's name, the path of a spec sheet, or a `Gpu`. None if `costs` is given.
+        gpus: The number of GPUs.
+        global_batch_size: Sequences in an iteration.
+        costs: A cost file or its contents. It gives the GPU, any refitted pack, and what `calibrate` made of training
+            runs. Default None.
+        preset: The defaults and assumptions: "default", "megatron-2022", "megatron-2021" or "rail-only-paper".
+        scale: Multipliers on the times of kernels and collectives. By default, those fitted to published runs.
+        fabric: "rail-only", "rail-optimized" (the default) or "clos".
+        **settings: Any of those below. One that is None keeps its default, which a preset may change.
+
+    Keyword Args:
+        seq_length: Tokens in a sequence. By default the model's longest, up to 4,096.
+        precision: Of the layers' GEMMs: "bf16" (the default) or "fp8".
+        attention: "flash" (the default) or "unfused".
+        dropout: Whether attention and the residuals have dropout. Default False.
+        overlap: The communication that hides behind compute: a tuple of some of "tp-backward", "tp", "cp", "ep", "pp"
+            and "dp". Default ("tp-backward",).
+        grad_reduce_in_bf16: Whether gradients cross the network in 16 bits, and not 32. Default False.
+        gradient_accumulation_fusion: Whether GEMMs add the weights' gradients to the running sum. Default True.
+        gpu_memory_utilization: The share of memory that tensors may fill. Default 0.9.
+        hb_domain_size: GPUs in a high-bandwidth (HB) domain, such as an NVLink node. By default the GPU's.
+        hb_bandwidth: Inside a domain, for each GPU and one way: text such as "450GB/s", or bytes a second. By default
+            the GPU's.
+        hb_latency: Of a hop inside a domain: text such as "2us", or seconds. By default the GPU's.
+        nic_bandwidth: For each GPU and one way: text such as "400Gb/s", or bytes a second. By default the GPU's.
+        nic_latency: Of a hop between domains: text, or seconds. Default 10.7 us.
+        radix: Ports of a switch. Default 64.
+        oversubscription: A leaf switch's ports down for each port up. Default 1.
+        pipelined, pack, whole_domains: As for `jaxsim.topology.make_fabric`.
+
+    Returns:
+        The `Job`, for `search`, `valid_layouts` and `iteration`.
     """
     check_count("--gpus", gpus)
     check_choice("--preset", preset, tuple(PRESETS))
-    assumptions, recipe_defaults, layout = PRESETS[preset]
+    defaults, assumptions = PRESETS[preset], PRESETS[preset].assumptions
     model = model if isinstance(model, ModelShape) else load_model(model)
     costs = load_costs(costs) if isinstance(costs, str | Path) else costs
     if (gpu is None) == (costs is None):
         raise InputError("Give either a GPU or its spec sheet (--gpu), or a cost file (--costs), which names its own.")
-    gpu = costs.gpu if costs else gpu if isinstance(gpu, Gpu) else load_gpu(str(gpu))
+    if costs:
+        gpu = costs.gpu
+    elif not isinstance(gpu, Gpu):
+        gpu = load_gpu(str(gpu))
     scale = scale or (TrainingScale() if assumptions.flat_efficiency else builtin_scale())
 
     given = {name: value for name, value in settings.items() if value is not None}
-    own = {field.name: given.pop(field.name) for field in dataclasses.fields(Recipe) if field.name in given}
-    defaults: dict[str, Any] = {"seq_length": min(model.max_model_len, _USUAL_SEQ_LENGTH)} | recipe_defaults
-    recipe = Recipe(global_batch_size, **(defaults | own))
+    of_recipe = {field.name: given.pop(field.name) for field in dataclasses.fields(Recipe) if field.name in given}
+    usual: dict[str, Any] = {"seq_length": min(model.max_model_len, _USUAL_SEQ_LENGTH)}
+    recipe = Recipe(global_batch_size, **(usual | defaults.recipe | of_recipe))
     _check_gpu(gpu, recipe)
 
     hardware = hardware_of(gpu, costs.pack if costs else None)
     given.setdefault("pack", hardware.source)
     network = make_fabric(gpu, gpus, kind=fabric, **given)
     return Job(
-        dataclasses.replace(model.in_precision(recipe.precision), kv_precision="bf16"),
-        recipe,
-        gpus,
-        assumptions,
-        tuple(layout.items()),
-        jax.device_get(hardware),  # On the host, a pack compiles nothing.
-        network.idealized() if assumptions.ideal_collectives else network,
-        scale.times(costs.training) if costs else scale,
+        model=dataclasses.replace(model.in_precision(recipe.precision), kv_precision="bf16"),
+        recipe=recipe,
+        gpus=gpus,
+        assumptions=assumptions,
+        preset_layout=tuple(defaults.layout.items()),
+        hardware=jax.device_get(hardware),  # On the host, a pack compiles nothing.
+        fabric=network.idealized() if assumptions.ideal_collectives else network,
+        scale=scale.times(costs.training) if costs else scale,
     )
 
 

@@ -1,76 +1,103 @@
-"""How a job is spread over its GPUs, and which of them share an HB domain."""
+"""A parallel layout: how a job is spread over its GPUs, and which of them share an HB domain."""
 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float
 
 RECOMPUTE = ("none", "selective", "full")
 NONE, SELECTIVE, FULL = range(3)
 ZERO_STAGES = (0, 1, 2, 3)
+# The ZeRO stages from which each of these is sharded over the copies of a model.
+SHARDS_OPTIMIZER, SHARDS_GRADIENTS, SHARDS_WEIGHTS = 1, 2, 3
 # Megatron-LM's order of ranks, the nearest first.
 AXES = ("tp", "cp", "dp", "pp")
-# These change which transfers happen, but not how long each takes.
-VARIANTS = ("sequence_parallel", "zero_stage", "recompute")
+# These save memory. They change which collectives run, but not how long each takes. So layouts that differ only in
+# them share the costly part of an evaluation, and their other fields are called their base layout.
+MEMORY_OPTIONS = ("sequence_parallel", "zero_stage", "recompute")
 
-Column = Int[Any, "*#layouts"]
+Column = Any  # A whole number, or a NumPy or JAX array with one for each layout. Compiled code has them as floats.
+PerLayout = Float[Any, "*#layouts"]  # In NumPy or in JAX.
 
 
 class Layout(NamedTuple):
-    """One layout, or an array of them. `tp * cp * dp * pp` is the number of GPUs, and EP groups lie within DP's."""
+    """One parallel layout, or an array of them. `tp * cp * dp * pp` is the number of GPUs.
+
+    Attributes:
+        tp: Tensor-parallel size: the GPUs that share each matrix. Default 1, as for every size here.
+        cp: Context-parallel size: the GPUs that share each sequence.
+        dp: Data-parallel size: the copies of the pipeline.
+        pp: Pipeline-parallel size: the stages.
+        ep: Expert-parallel size: the copies that share the experts. It divides `dp`.
+        interleave: Chunks of layers on each stage, which Megatron-LM calls virtual stages.
+        micro_batch_size: Sequences in a micro-batch.
+        zero_stage: 0 (the default) shards nothing over DP and CP, 1 the optimizer's state, 2 also the gradients, and
+            3 also the weights.
+        recompute: Activation recomputation, as an index into `RECOMPUTE`. Default 0, for "none".
+        sequence_parallel: 1 if norms and residuals are split over TP. Default 0.
+        tp_hb: The members of a TP group that have first claim on an HB domain. Room left after all four claims is
+            filled in the order TP, CP, DP, PP.
+        cp_hb: The same for CP.
+        dp_hb: The same for DP.
+        pp_hb: The same for PP.
+    """
 
     tp: Column = 1
     cp: Column = 1
     dp: Column = 1
     pp: Column = 1
     ep: Column = 1
-    interleave: Column = 1  # Chunks of layers on each stage.
+    interleave: Column = 1
     micro_batch_size: Column = 1
     zero_stage: Column = 0
-    recompute: Column = NONE  # An index into `RECOMPUTE`.
+    recompute: Column = NONE
     sequence_parallel: Column = 0
-    # The members of each group that have first claim on an HB domain. Any room left is filled in the order of `AXES`.
     tp_hb: Column = 1
     cp_hb: Column = 1
     dp_hb: Column = 1
     pp_hb: Column = 1
 
     def take(self, index: Any) -> "Layout":
-        """Some of an array of layouts."""
+        """The layouts of this array that a NumPy `index` selects."""
         return Layout(*(column[index] for column in np.broadcast_arrays(*self)))
 
     @property
     def layer_passes(self) -> Column:
-        """Through a layer for each micro-batch, forward or backward."""
+        """A micro-batch's passes through a layer: forward, backward, and forward again if it is recomputed."""
         return 2 + (self.recompute == FULL)
 
     @property
     def kv_passes(self) -> Column:
-        """Round the CP group. Keys and values go with each pass through attention, and their gradients once."""
+        """Trips round the CP group. Keys and values make one for each pass through attention, their gradients one."""
         return 3 + (self.recompute != NONE)
 
     @property
     def can_overlap_ep(self) -> Column:
-        """Megatron-LM pairs two micro-batches' passes only without full recomputation and, in a pipeline, only if that
-        is interleaved and its weights and gradients are not sharded.
+        """Whether Megatron-LM can hide one micro-batch's all-to-alls behind another's compute.
+
+        It cannot under full recomputation. A pipeline must be interleaved, with its weights and gradients not sharded.
         """
-        return (self.recompute != FULL) & ((self.pp == 1) | ((self.interleave > 1) & (self.zero_stage < 2)))
+        pipeline_allows = (self.pp == 1) | ((self.interleave > 1) & (self.zero_stage < SHARDS_GRADIENTS))
+        return (self.recompute != FULL) & pipeline_allows
 
     @property
-    def outer_split(self) -> Column:
+    def sequence_parallel_size(self) -> Column:
         """The GPUs that share the tensors between TP's collectives."""
         return jnp.where(self.sequence_parallel, self.tp, 1)
 
 
-def in_domain(layout: Layout, hb_domain_size: Float[Array, ""]) -> dict[str, Float[Array, " layouts"]]:
-    """How many members of each group share a domain: whole numbers if they fill it evenly, and continuous between.
+BASE_FIELDS = tuple(name for name in Layout._fields if name not in MEMORY_OPTIONS)
+
+
+def in_domain(layout: Layout, hb_domain_size: Float[ArrayLike, "*#layouts"]) -> dict[str, PerLayout]:
+    """How many members of each group share an HB domain: whole numbers if they fill it evenly, and continuous between.
 
     Where a group just fills the domain, the derivative is that of enlarging it.
     """
     members = dict.fromkeys(AXES, jnp.ones(()))
     room = hb_domain_size
-    for suffix in ("_hb", ""):
+    for suffix in ("_hb", ""):  # First the claims, and then the whole groups.
         for axis in AXES:
             wanted = getattr(layout, axis + suffix) / members[axis]
             growth = at_most(room, wanted)

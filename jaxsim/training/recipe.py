@@ -1,7 +1,8 @@
-"""What is trained and with which software: all that stays the same whatever the layout and the network."""
+"""The training settings that do not depend on the layout or the network, and their presets."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -26,23 +27,39 @@ def check_choice(option: str, value: object, choices: tuple[object, ...]) -> Non
 
 
 def overlap_of(text: str) -> tuple[str, ...]:
-    """From the flag's value: none, all, or names with commas between."""
-    return {"none": (), "all": get_args(Overlap)}.get(text, tuple(text.split(",")))
+    """Parse the value of `--overlap`: none, all, or names with commas between."""
+    if text == "none":
+        return ()
+    return get_args(Overlap) if text == "all" else tuple(text.split(","))
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Mixed-precision Adam in Megatron-LM."""
+    """How a model is trained, with mixed-precision Adam in Megatron-LM.
 
-    global_batch_size: int  # Sequences in an iteration.
+    Attributes:
+        global_batch_size: Sequences in an iteration.
+        seq_length: Tokens in a sequence.
+        precision: Of the layers' GEMMs: "bf16" (the default) or "fp8".
+        attention: "flash" (the default), or "unfused", which writes every score to memory, masked or not.
+        dropout: Whether attention and the residuals have dropout. Default False.
+        overlap: The communication that hides behind compute: some of "tp-backward", "tp", "cp", "ep", "pp" and "dp".
+            Default ("tp-backward",).
+        grad_reduce_in_bf16: Whether gradients cross the network in 16 bits, and not 32. Default False.
+        gradient_accumulation_fusion: Whether GEMMs add the weights' gradients to the running sum. Default True.
+        gpu_memory_utilization: The share of memory that tensors may fill. The rest is for libraries' buffers and
+            fragmentation. Default 0.9.
+    """
+
+    global_batch_size: int
     seq_length: int
-    precision: TrainingPrecision = "bf16"  # Of the layers' GEMMs.
-    attention: AttentionKernel = "flash"  # An unfused kernel writes every score to memory, masked or not.
+    precision: TrainingPrecision = "bf16"
+    attention: AttentionKernel = "flash"
     dropout: bool = False
-    overlap: tuple[Overlap, ...] = ("tp-backward",)
+    overlap: Sequence[str] = ("tp-backward",)  # Each is an `Overlap`.
     grad_reduce_in_bf16: bool = False
     gradient_accumulation_fusion: bool = True
-    gpu_memory_utilization: float = 0.9  # The rest is for libraries' buffers and fragmentation.
+    gpu_memory_utilization: float = 0.9
 
     def __post_init__(self) -> None:
         check_count("--global-batch-size", self.global_batch_size)
@@ -59,5 +76,69 @@ class Recipe:
 
     @property
     def reduced_gradient_bytes(self) -> int:
-        """Of one gradient on the network."""
+        """The size of one gradient on the network."""
         return 2 if self.grad_reduce_in_bf16 else 4
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """Simplifications that a preset can switch on, to reproduce an analytical model. The defaults make none.
+
+    Attributes:
+        flat_efficiency: If above 0, GEMMs run at this share of the peak whatever their shape, and other kernels take
+            no time. The default, 0, takes kernel times from the GPU's pack.
+        flat_attention_rate: Attention's rate, as a share of those GEMMs'. Default 1.
+        recomputed_attention_passes: What selective recomputation costs, in attention's forward passes. Default 1.
+        ideal_collectives: Collectives have no latency, use the whole bandwidth, and run their phases in turn.
+            Default False.
+        layers_only: Only the layers' weights and saved activations take memory, and the head's work is spread over
+            all stages. Default False.
+        tp_in_bubble: A pipeline that fills or drains waits for its layers' collectives. Default True.
+        whole_heads: TP must divide the heads and the MLP. Default True.
+        uneven_stages: The first and last stages may hold fewer layers. Default True.
+    """
+
+    flat_efficiency: float = 0.0
+    flat_attention_rate: float = 1.0
+    recomputed_attention_passes: int = 1
+    ideal_collectives: bool = False
+    layers_only: bool = False
+    tp_in_bubble: bool = True
+    whole_heads: bool = True
+    uneven_stages: bool = True
+
+
+class Preset(NamedTuple):
+    """A named set of defaults. A setting given beside the preset replaces its default."""
+
+    recipe: dict[str, Any]  # Fields of `Recipe`.
+    layout: dict[str, Any]  # Fields of `Layout`, which the search then leaves alone.
+    assumptions: Assumptions = Assumptions()
+
+
+_GPT_RECIPE = {"attention": "unfused", "dropout": True, "grad_reduce_in_bf16": True}
+
+PRESETS = {
+    "default": Preset(recipe={}, layout={}),
+    # What we assume of Megatron-LM in Korthikanti et al. (arXiv 2205.05198) and Narayanan et al. (arXiv 2104.04473).
+    "megatron-2022": Preset(recipe=_GPT_RECIPE, layout={"zero_stage": 0}),
+    "megatron-2021": Preset(
+        recipe=_GPT_RECIPE | {"overlap": (), "gradient_accumulation_fusion": False},
+        layout={"zero_stage": 0, "sequence_parallel": False},
+    ),
+    # A reconstruction of the model in Wang et al. (arXiv 2307.12169); docs/training.md says how far to trust it.
+    "rail-only-paper": Preset(
+        recipe=_GPT_RECIPE | {"overlap": (), "gpu_memory_utilization": 1.0},
+        layout={"cp": 1, "zero_stage": 0, "recompute": "selective", "sequence_parallel": True},
+        assumptions=Assumptions(
+            flat_efficiency=0.7,
+            flat_attention_rate=0.4,
+            recomputed_attention_passes=3,  # As Korthikanti et al. count hardware FLOPs.
+            ideal_collectives=True,
+            layers_only=True,
+            tp_in_bubble=False,
+            whole_heads=False,
+            uneven_stages=False,
+        ),
+    ),
+}

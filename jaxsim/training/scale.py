@@ -1,4 +1,4 @@
-"""The few constants between the packs' inference kernels and a training run. `jaxsim.fit.training` fits them."""
+"""The fitted ratios between a GPU pack's inference kernels and a training run's."""
 
 import functools
 import json
@@ -12,17 +12,26 @@ TRAINING_SCALE_FILE = Path(__file__).parent / "builtin" / "scale.json"
 
 
 class TrainingScale(NamedTuple):
-    """Ratios to times that follow the GPU's own pack or spec sheet, so that they carry over to another GPU."""
+    """Multipliers on times that come from the GPU's own pack or spec sheet, so that they carry over to another GPU.
 
-    matmul: Float[ArrayLike, ""] = 1.0  # GEMMs, experts and FlashAttention, against the pack.
-    stream: Float[ArrayLike, ""] = 1.0  # Kernels that only read and write, against the memory's bandwidth.
-    unfused_attention: Float[ArrayLike, ""] = 1.0  # Against its GEMMs from the pack and its scores' traffic.
-    collective: Float[ArrayLike, ""] = 1.0  # Against collectives that were timed alone.
+    Attributes:
+        matmul: On GEMMs, experts and FlashAttention, as the pack times them. Default 1, as for the others.
+        stream: On kernels that only read and write, timed at the memory's bandwidth.
+        unfused_attention: On unfused attention, timed as two GEMMs and its scores' trips to memory.
+        collective: On collectives, as they were timed alone.
+    """
+
+    matmul: Float[ArrayLike, "*#layouts"] = 1.0
+    stream: Float[ArrayLike, "*#layouts"] = 1.0
+    unfused_attention: Float[ArrayLike, "*#layouts"] = 1.0
+    collective: Float[ArrayLike, "*#layouts"] = 1.0
 
     def times(self, factors: Mapping[str, float]) -> "TrainingScale":
+        """These ratios, each multiplied by the factor of its name if there is one."""
         return TrainingScale(*(ratio * factors.get(name, 1.0) for name, ratio in self._asdict().items()))
 
 
 @functools.cache
 def builtin_scale() -> TrainingScale:
+    """The ratios that were fitted to published runs."""
     return TrainingScale(**json.loads(TRAINING_SCALE_FILE.read_text(encoding="utf-8"))["scale"])

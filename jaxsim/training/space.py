@@ -1,4 +1,4 @@
-"""Every layout that a job can run in, memory aside."""
+"""The layouts that a job can run in, memory aside: Megatron-LM's rules, and listing the layouts that keep them."""
 
 import functools
 import itertools
@@ -12,11 +12,11 @@ from jaxtyping import Bool, Int
 
 from jaxsim.errors import InputError
 from jaxsim.training.job import Job
-from jaxsim.training.layout import AXES, FULL, NONE, RECOMPUTE, SELECTIVE, VARIANTS, ZERO_STAGES, Layout
+from jaxsim.training.layout import AXES, FULL, MEMORY_OPTIONS, NONE, RECOMPUTE, SELECTIVE, ZERO_STAGES, Column, Layout
 from jaxsim.training.recipe import check_choice, check_count
 
-MAX_PLANS = 2**20  # Layouts, counting as one those that differ only in their `VARIANTS`.
-_CANDIDATES_PER_PLAN = 64  # That may be tried at once, which bounds the memory of listing them.
+MAX_BASE_LAYOUTS = 2**20
+_CANDIDATES_PER_LAYOUT = 64  # That may be tried at once, which bounds the memory of listing them.
 _TILE_TOKENS = 128  # Shorter parts would leave FlashAttention's tiles part empty, which is not modelled.
 OPTIONS = {
     "tp": "--tensor-parallel-size",
@@ -25,121 +25,162 @@ OPTIONS = {
     "dp": "--data-parallel-size",
     "ep": "--expert-parallel-size",
 }
-_NAMED: dict[str, tuple[Any, ...]] = {
+# The values of each memory option. A `Layout` holds the index of one.
+_OPTION_VALUES: dict[str, tuple[Any, ...]] = {
     "recompute": RECOMPUTE,
     "zero_stage": ZERO_STAGES,
     "sequence_parallel": (False, True),
 }
 
 
-class _Choice(NamedTuple):
+class _Rule(NamedTuple):
+    """What one field of a layout may be, given the fields before it."""
+
     name: str
     values: Any
-    is_valid: Callable[[Any], Any]  # Of a layout that has this choice and the earlier ones.
-    rule: str
+    is_valid: Callable[[Any], Any]  # Takes a layout that has this field and the earlier ones.
+    text: str  # For a refusal.
 
 
-class Grid(NamedTuple):
-    """Every plan with every variant. The fields of `VARIANTS` have the shape [variants, 1], and the others [plans]."""
+class LayoutGrid(NamedTuple):
+    """Every base layout with every choice of the memory options."""
 
-    layouts: Layout
-    is_valid: Bool[np.ndarray, "variants plans"]
+    layouts: Layout  # The memory options have the shape [options, 1], and the other fields [bases].
+    is_valid: Bool[np.ndarray, "options bases"]
 
 
-class Cases(NamedTuple):
-    """A variant that the cases fix has the shape [variants, plans]."""
+class LayoutGrids(NamedTuple):
+    """The grids of several searches of one job, side by side."""
 
-    grid: Grid
-    case: Int[np.ndarray, " plans"]  # In rising order.
-    refusals: dict[int, str]  # Of the cases that have no layout.
+    grid: LayoutGrid  # A memory option that the searches fix has the shape [options, bases].
+    search: Int[np.ndarray, " bases"]  # The search that each base layout belongs to, in rising order.
+    refusals: dict[int, str]  # Why a search has no layout.
 
 
 def valid_layouts(job: Job, **fixed: Any) -> Layout:
-    """Those that agree with the `fixed` fields of `Layout`, and with the job's preset. `recompute` is given by name."""
+    """List the layouts that a job can run in, whether or not they fit in memory.
+
+    Args:
+        job: From `training_job`. It cannot be traced.
+        **fixed: Fields of `Layout` to hold: `tp`, `cp`, `dp`, `pp`, `ep`, `interleave`, `micro_batch_size`,
+            `zero_stage`, `recompute` ("none", "selective" or "full"), `sequence_parallel`, `tp_hb`, `cp_hb`, `dp_hb`
+            and `pp_hb`. One that is None or left out takes the preset's value, or else every value that may help.
+
+    Returns:
+        A `Layout` of NumPy arrays, with an element for each layout.
+
+    Raises:
+        InputError: If there is none. It names the rule that the last candidates broke.
+    """
     grid = layout_grid(job, **fixed)
     return grid.layouts.take(grid.is_valid)
 
 
-def layout_grid(job: Job, **fixed: Any) -> Grid:
+def layout_grid(job: Job, **fixed: Any) -> LayoutGrid:
+    """The layouts of `valid_layouts`, as a grid."""
     given = {name: np.array([code_of(name, value)]) for name, value in fixed.items() if value is not None}
-    cases = layout_cases(job, given, 1)
-    if cases.refusals:
-        raise InputError(cases.refusals[0])
-    return cases.grid
+    grids = layout_grids(job, given, 1)
+    if grids.refusals:
+        raise InputError(grids.refusals[0])
+    return grids.grid
 
 
-def layout_cases(job: Job, fixed: dict[str, Int[np.ndarray, " cases"]], count: int) -> Cases:
-    """The layouts of `count` cases at once, each with its own values, by `code_of`, of the `fixed` fields."""
+def layout_grids(job: Job, fixed: dict[str, Int[np.ndarray, " searches"]], count: int) -> LayoutGrids:
+    """List the layouts of `count` searches at once. Each has its own values of the `fixed` fields, from `code_of`.
+
+    Layouts grow by one field at a time: each so far is repeated for every value that the field's rule allows.
+    """
     fixed = {name: np.full(count, code_of(name, value)) for name, value in job.preset_layout} | fixed
     columns: dict[str, np.ndarray] = {}
     refusals: dict[int, str] = {}
-    case = np.arange(count)
-    for name, values, is_valid, rule in _choices(job, "sequence_parallel" in fixed, _placements(job)):
-        values = np.asarray(values, np.int32)
-        earlier = {key: column[:, None] for key, column in columns.items()}
-        _check_size(len(case) * len(values) // _CANDIDATES_PER_PLAN)
-        valid = np.broadcast_to(is_valid(SimpleNamespace(**earlier, **{name: values})), (len(case), len(values)))
-        chosen = valid & (values == fixed[name][case, None]) if name in fixed else valid
+    search = np.arange(count)
+    for rule in _rules(job, "sequence_parallel" in fixed, _placement_rules(job)):
+        name, values = rule.name, np.asarray(rule.values, np.int32)
+        earlier = {field: column[:, None] for field, column in columns.items()}
+        _check_size(len(search) * len(values) // _CANDIDATES_PER_LAYOUT)
+        valid = np.broadcast_to(rule.is_valid(SimpleNamespace(**earlier, **{name: values})), (len(search), len(values)))
+        chosen = valid & (values == fixed[name][search, None]) if name in fixed else valid
         _check_size(np.count_nonzero(chosen))
         repeats = np.count_nonzero(chosen, axis=1)
-        ending = np.bincount(case, repeats, count)[case] == 0
-        if ending.any():
-            ended, starts = np.unique(case[ending], return_index=True)
-            refusal = functools.cache(functools.partial(_refusal, job, name, rule, values))
-            asked = fixed[name][ended].tolist() if name in fixed else [None] * len(ended)
-            others = map(bytes, np.logical_or.reduceat(valid[ending], starts))
-            refusals.update(zip(ended.tolist(), map(refusal, asked, others), strict=True))
-        case, columns = case.repeat(repeats), {key: column.repeat(repeats) for key, column in columns.items()}
+        is_refused = np.bincount(search, repeats, count)[search] == 0
+        if is_refused.any():
+            refusals |= _refusals(job, rule, search[is_refused], valid[is_refused], fixed.get(name))
+        search, columns = search.repeat(repeats), {field: column.repeat(repeats) for field, column in columns.items()}
         columns[name] = np.broadcast_to(values, chosen.shape)[chosen]
-    variants = {name: fixed[name][case if count > 1 else 0] for name in VARIANTS if name in fixed}
-    return Cases(_with_variants(job, Layout(**columns), variants), case, refusals)
+    options = {name: fixed[name][search if count > 1 else 0] for name in MEMORY_OPTIONS if name in fixed}
+    return LayoutGrids(_with_memory_options(job, Layout(**columns), options), search, refusals)
 
 
-def _check_size(plans: int | np.integer) -> None:
-    if plans > MAX_PLANS:
+def _refusals(
+    job: Job,
+    rule: _Rule,
+    search: Int[np.ndarray, " layouts"],
+    valid: Bool[np.ndarray, "layouts values"],
+    asked: Int[np.ndarray, " searches"] | None,
+) -> dict[int, str]:
+    """The message for each search that `rule` leaves without a layout, with the values that it would allow."""
+    subject = f"{job.model.name} on {job.gpus:,} GPUs has no layout"
+
+    @functools.cache
+    def message(value: int | None, is_allowed: bytes) -> str:
+        allowed = np.asarray(rule.values)[np.frombuffer(is_allowed, bool)]
+        if not len(allowed):
+            return f"{subject}: {rule.text}. Change --gpus, --global-batch-size or a setting of the layout."
+        return f"{subject} with {_option(rule.name)} {value}: {rule.text}. Choose from {', '.join(map(str, allowed))}."
+
+    refused, starts = np.unique(search, return_index=True)
+    values = [None] * len(refused) if asked is None else asked[refused].tolist()
+    messages = map(message, values, map(bytes, np.logical_or.reduceat(valid, starts)))
+    return dict(zip(refused.tolist(), messages, strict=True))
+
+
+def _check_size(base_layouts: int | np.integer) -> None:
+    if base_layouts > MAX_BASE_LAYOUTS:
         raise InputError(
-            f"A search takes up to {MAX_PLANS:,} combinations of degrees, placement, micro-batch and interleaving, and "
-            f"this has too many. Fix a degree, such as {OPTIONS['cp']}, or --micro-batch-size."
+            f"A search takes up to {MAX_BASE_LAYOUTS:,} combinations of degrees, placement, micro-batch and "
+            f"interleaving, and this has too many. Fix a degree, such as {OPTIONS['cp']}, or --micro-batch-size."
         )
 
 
-def _with_variants(job: Job, plans: Layout, fixed: dict[str, Any]) -> Grid:
-    """Unless asked for, choices that change nothing, or that can only be slower, are left out."""
+def _with_memory_options(job: Job, bases: Layout, fixed: dict[str, Any]) -> LayoutGrid:
+    """Cross base layouts with the memory options. Unless they are fixed, those that cannot help are left out."""
     recomputes = (NONE, FULL) if job.recipe.attention == "flash" else (NONE, SELECTIVE, FULL)
     values = {"sequence_parallel": (0, 1), "zero_stage": ZERO_STAGES, "recompute": recomputes}
-    rows = np.array(list(itertools.product(*([0] if name in fixed else values[name] for name in VARIANTS))))
-    grid = plans._replace(**{name: rows[:, [place]] + fixed.get(name, 0) for place, name in enumerate(VARIANTS)})
+    rows = np.array(list(itertools.product(*([0] if name in fixed else values[name] for name in MEMORY_OPTIONS))))
+    grid = bases._replace(**{name: rows[:, [place]] + fixed.get(name, 0) for place, name in enumerate(MEMORY_OPTIONS)})
     may_split = ("sequence_parallel" in fixed) | ((grid.tp > 1) & _splits_sequence(job, grid.tp, grid.cp))
     may_shard = ("zero_stage" in fixed) | (grid.dp * grid.cp > 1)
     is_valid = ((grid.sequence_parallel == 0) | may_split) & ((grid.zero_stage == 0) | may_shard)
-    return Grid(grid, is_valid & ((grid.sequence_parallel == 1) | ~_needs_sequence_parallel(job, grid.tp)))
+    return LayoutGrid(grid, is_valid & ((grid.sequence_parallel == 1) | ~_needs_sequence_parallel(job, grid.tp)))
 
 
-def _needs_sequence_parallel(job: Job, tp: np.ndarray) -> np.ndarray:
+def _needs_sequence_parallel(job: Job, tp: Column) -> Column:
     """Megatron-LM refuses to train experts under TP without it."""
     return (tp > 1) & (job.model.experts > 0)
 
 
-def _splits_sequence(job: Job, tp: np.ndarray, cp: np.ndarray) -> np.ndarray:
+def _splits_sequence(job: Job, tp: Column, cp: Column) -> Column:
+    """Whether TP divides each GPU's part of the sequence, as sequence parallelism needs."""
     return (job.recipe.seq_length // cp % tp == 0) | (not job.assumptions.whole_heads)
 
 
 def checked_layouts(job: Job, layout: Layout) -> Layout:
-    """As integer arrays of one shape. Any placement will do, since the domain's size may be traced."""
+    """A user's layouts as integer arrays of one shape. Any placement will do, as the domain's size may be traced."""
     columns = np.broadcast_arrays(*layout)
     if not columns[0].size or any(column.dtype.kind not in "biu" for column in columns):
         raise InputError("Give one layout or more, in whole numbers; `recompute` is an index into RECOMPUTE.")
     layout = Layout(*(column.astype(int) for column in columns))
     named = [
-        _Choice(name, range(len(values)), lambda _: True, "there is no such setting") for name, values in _NAMED.items()
+        _Rule(name, range(len(values)), lambda _: True, "there is no such setting")
+        for name, values in _OPTION_VALUES.items()
     ]
-    for name, values, is_valid, rule in (*named, *_choices(job, sequence_parallel=True)):
+    for name, values, is_valid, text in (*named, *_rules(job, sequence_parallel=True)):
         column = getattr(layout, name)
         holds = np.isin(column, values)
         if holds.all():  # Or else the rule might divide by 0.
             holds = holds & is_valid(layout._replace(dp_hb=1))
         if not holds.all():
-            raise InputError(f"A layout has {name} = {column[~holds].flat[0]}: {rule}. Take one from valid_layouts().")
+            raise InputError(f"A layout has {name} = {column[~holds].flat[0]}: {text}. Take one from valid_layouts().")
     for axis in AXES:
         claim = getattr(layout, f"{axis}_hb")
         if np.any((claim < 1) | (claim > getattr(layout, axis))):
@@ -147,14 +188,14 @@ def checked_layouts(job: Job, layout: Layout) -> Layout:
     return layout
 
 
-def _placements(job: Job) -> Iterator[_Choice]:
-    """A relaxed domain is filled as far as equal domains allow."""
+def _placement_rules(job: Job) -> Iterator[_Rule]:
+    """The rules for each group's members in an HB domain. A size that does not divide the GPUs is rounded down."""
     domain = max(size for size in divisors(job.gpus) if size <= float(job.fabric.hb_domain_size))
     members, placing = divisors(domain), f"the groups' members in an HB domain must divide them and fill its {domain}"
-    yield _Choice("tp_hb", members, lambda x: x.tp % x.tp_hb == 0, placing)
-    yield _Choice("cp_hb", members, lambda x: np.gcd(x.cp, domain // x.tp_hb) % x.cp_hb == 0, placing)
-    yield _Choice("pp_hb", members, lambda x: np.gcd(x.pp, domain // (x.tp_hb * x.cp_hb)) % x.pp_hb == 0, placing)
-    yield _Choice(
+    yield _Rule("tp_hb", members, lambda x: x.tp % x.tp_hb == 0, placing)
+    yield _Rule("cp_hb", members, lambda x: np.gcd(x.cp, domain // x.tp_hb) % x.cp_hb == 0, placing)
+    yield _Rule("pp_hb", members, lambda x: np.gcd(x.pp, domain // (x.tp_hb * x.cp_hb)) % x.pp_hb == 0, placing)
+    yield _Rule(
         "dp_hb",
         members,
         lambda x: (domain // (x.tp_hb * x.cp_hb * x.pp_hb) == x.dp_hb) & (x.dp % x.dp_hb == 0),
@@ -162,15 +203,16 @@ def _placements(job: Job) -> Iterator[_Choice]:
     )
 
 
-def _choices(job: Job, sequence_parallel: bool, placements: Iterable[_Choice] = ()) -> Iterator[_Choice]:
+def _rules(job: Job, sequence_parallel: bool, placements: Iterable[_Rule] = ()) -> Iterator[_Rule]:
+    """The rule for each field, in the order in which fields are chosen."""
     model, recipe, gpus = job.model, job.recipe, job.gpus
     length, batch, is_flash = recipe.seq_length, recipe.global_batch_size, recipe.attention == "flash"
     degrees = divisors(gpus)
 
     splits = model.tensor_parallel_sizes if job.assumptions.whole_heads else degrees
-    yield _Choice("tp", splits, lambda x: gpus % x.tp == 0, "TP must divide the GPUs, the heads and the MLP")
+    yield _Rule("tp", splits, lambda x: gpus % x.tp == 0, "TP must divide the GPUs, the heads and the MLP")
     most_cp = length // (2 * _TILE_TOKENS) if is_flash and not model.sliding_window else 1
-    yield _Choice(
+    yield _Rule(
         "cp",
         degrees,
         lambda x: (
@@ -181,32 +223,32 @@ def _choices(job: Job, sequence_parallel: bool, placements: Iterable[_Choice] = 
         f"parts of the sequence of at least {_TILE_TOKENS} tokens"
         + (", which with experts TP must divide" if model.experts else ""),
     )
-    yield _Choice(
+    yield _Rule(
         "pp",
         degrees,
-        lambda x: (gpus // (x.tp * x.cp) % x.pp == 0) & _fills(job, x.pp),
+        lambda x: (gpus // (x.tp * x.cp) % x.pp == 0) & _fills_stages(job, x.pp),
         f"PP must divide the GPUs left, and share {model.layers} layers evenly or with shorter first and last stages",
     )
-    yield _Choice(
+    yield _Rule(
         "dp",
         degrees,
         lambda x: (gpus // (x.tp * x.cp * x.pp) == x.dp) & (batch % x.dp == 0),
         f"TP x CP x PP x DP must be {gpus:,}, and DP must divide --global-batch-size {batch:,}",
     )
     yield from placements
-    yield _Choice(
+    yield _Rule(
         "ep",
         divisors(max(model.experts, 1)),
         lambda x: (x.dp % x.ep == 0) & ((x.ep % x.dp_hb == 0) | (x.dp_hb % x.ep == 0)),
         "EP must divide the experts and DP",
     )
-    yield _Choice(
+    yield _Rule(
         "micro_batch_size",
         divisors(batch),
         lambda x: batch // x.dp % x.micro_batch_size == 0,
         "it must divide DP's share",
     )
-    yield _Choice(
+    yield _Rule(
         "interleave",
         sorted({chunks for pp in degrees for chunks in divisors(-(-model.layers // pp))}),
         lambda x: (
@@ -220,7 +262,7 @@ def _choices(job: Job, sequence_parallel: bool, placements: Iterable[_Choice] = 
         "interleaving needs a pipeline and micro-batches that PP divides, and must divide a stage's layers",
     )
     if sequence_parallel:
-        yield _Choice(
+        yield _Rule(
             "sequence_parallel",
             (0, 1),
             lambda x: np.where(
@@ -230,7 +272,7 @@ def _choices(job: Job, sequence_parallel: bool, placements: Iterable[_Choice] = 
         )
 
 
-def _fills(job: Job, pp: np.ndarray) -> np.ndarray:
+def _fills_stages(job: Job, pp: Column) -> Column:
     """Whether the layers fill all stages equally, except perhaps the first and the last."""
     layers = job.model.layers
     spare = -layers % pp
@@ -247,18 +289,11 @@ def _option(name: str) -> str:
 
 
 def code_of(name: str, value: Any) -> int:
-    """A setting, checked, as `Layout` holds it."""
+    """Check the value of a layout's field, and return it as `Layout` holds it."""
     if name not in Layout._fields:
         raise InputError(f"A layout has no {name!r}. It has {', '.join(Layout._fields)}.")
-    if name not in _NAMED:
+    if name not in _OPTION_VALUES:
         check_count(_option(name), value)
-        return value
-    check_choice(_option(name), value, _NAMED[name])
-    return _NAMED[name].index(value)
-
-
-def _refusal(job: Job, name: str, rule: str, values: np.ndarray, value: int | None, is_valid: bytes) -> str:
-    subject, others = f"{job.model.name} on {job.gpus:,} GPUs has no layout", values[np.frombuffer(is_valid, bool)]
-    if not len(others):
-        return f"{subject}: {rule}. Change --gpus, --global-batch-size or a setting of the layout."
-    return f"{subject} with {_option(name)} {value}: {rule}. Choose from {', '.join(map(str, others))}."
+        return int(value)
+    check_choice(_option(name), value, _OPTION_VALUES[name])
+    return _OPTION_VALUES[name].index(value)

@@ -1,11 +1,11 @@
-"""A study's designs as points of a lattice: one index for each variable, into that variable's levels."""
+"""A study's search space as a lattice. A design is a point: for each variable, an index into its levels."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import ArrayLike, Float, Int
 
 from jaxsim.search.study import Study
 from jaxsim.search.variables import Choices, Range
@@ -15,13 +15,14 @@ Points = Int[np.ndarray, "n axes"]
 Point = tuple[int, ...]
 
 _MOST_LEVELS = 2048
-_COARSE_LEVELS = 64
+_COARSE_LEVELS = 64  # An axis with more is treated as continuous.
+_LEAST_MUTATION, _MOST_MUTATION = 0.01, 0.6  # Standard deviations, as shares of a range.
 _FINE_STEPS = np.array([-0.03, -0.004, 0.004, 0.03])  # As shares of a range.
 _DIVIDE_THE_GPUS = ("hb_domain_size", *(f"{kind}_parallel_size" for kind in ("tensor", "context", "pipeline", "data")))
 
 
 class Axis:
-    """Numbers are in order, and have a position from 0 to 1: by their logs, if all are positive."""
+    """One variable's levels. Numbers are in order, with positions from 0 to 1: by their logs, if all are positive."""
 
     def __init__(self, name: str, levels: Sequence[Any]) -> None:
         self.name, self.is_ordered = name, type(levels[0]) in (int, float) and all(map(math.isfinite, levels))
@@ -36,33 +37,38 @@ class Axis:
     def __len__(self) -> int:
         return len(self.levels)
 
-    def nearest(self, positions: Float[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+    def nearest(self, positions: Float[ArrayLike, "*n"]) -> Any:
+        """The index of the level nearest to each position."""
         return np.searchsorted((self.positions[1:] + self.positions[:-1]) / 2, positions)
 
-    def slopes(self, numbers: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
-        """Of the number in the position."""
+    def per_position(self, numbers: Float[np.ndarray, "*n"]) -> Float[Any, "*n"]:
+        """The slope of the variable in its position, where it has these values."""
         return self.width * (numbers if self.is_log else np.ones_like(numbers))
 
     def drawn(self, shares: Float[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+        """Indexes that are spread evenly, for `shares` that are uniform in [0, 1)."""
         return self.nearest(shares) if self.is_fine else (shares * len(self)).astype(int)
 
 
 class Space:
+    """An axis for each variable."""
+
     def __init__(self, axes: Sequence[Axis]) -> None:
         self.axes, self.shape = list(axes), tuple(map(len, axes))
         self.size = math.prod(self.shape)
 
     def design(self, point: Sequence[int]) -> dict[str, Any]:
+        """The variables' values at a point."""
         return {axis.name: axis.levels[index] for axis, index in zip(self.axes, point, strict=True)}
 
-    def only(self, places: Sequence[int]) -> "Space":
+    def subspace(self, places: Sequence[int]) -> "Space":
         return Space([self.axes[place] for place in places])
 
-    def everything(self) -> Points:
+    def all_points(self) -> Points:
         return np.indices(self.shape).reshape(len(self.axes), self.size).T
 
     def features(self, points: Points) -> Float[np.ndarray, "n features"]:
-        """Centred positions, and a column for each category of a variable that has more than two."""
+        """A regression's inputs: centred positions, and a column for each category where there are more than two."""
         columns = [
             axis.positions[indices, None] - 0.5
             if axis.is_ordered or len(axis) <= 2
@@ -71,17 +77,17 @@ class Space:
         ]
         return np.hstack(columns)
 
-    def spread(self, count: int, rng: np.random.Generator) -> Points:
-        """A Latin hypercube."""
+    def latin_hypercube(self, count: int, rng: np.random.Generator) -> Points:
         shares = [(rng.permutation(count) + rng.random(count)) / count for _ in self.axes]
         return np.stack([axis.drawn(each) for axis, each in zip(self.axes, shares, strict=True)], axis=1)
 
     def mutated(self, points: Points, rng: np.random.Generator) -> Points:
-        """Each with some of its variables moved, by little or by much."""
+        """Each point with some of its variables moved, by little or by much."""
         count = len(points)
         is_moved = rng.random(points.shape) < rng.uniform(0.5, 1 + len(self.axes) / 2, (count, 1)) / len(self.axes)
         is_moved[np.arange(count), rng.integers(len(self.axes), size=count)] = True
-        steps = rng.standard_normal(points.shape) * np.exp(rng.uniform(math.log(0.01), math.log(0.6), (count, 1)))
+        steps = rng.standard_normal(points.shape)
+        steps *= np.exp(rng.uniform(math.log(_LEAST_MUTATION), math.log(_MOST_MUTATION), (count, 1)))
         moved = np.empty_like(points)
         for column, axis in enumerate(self.axes):
             now, step = points[:, column], steps[:, column]
@@ -93,7 +99,7 @@ class Space:
         return np.where(is_moved, moved, points)
 
     def neighbours(self, point: Point) -> list[Point]:
-        """With one variable changed: to the next level either way, to a fine range's ends, or to any other category."""
+        """The points with one variable changed: a step either way, to a fine range's ends, or to another category."""
         found = []
         for column, (axis, now) in enumerate(zip(self.axes, point, strict=True)):
             others = {now - 1, now + 1} if axis.is_ordered else set(range(len(axis)))
@@ -113,7 +119,7 @@ def space_of(study: Study) -> Space:
 
 
 def _buildable(study: Study, name: str, span: Range) -> list[Any]:
-    """A range of whole numbers keeps only those that can be built, where that is known beforehand."""
+    """A range's levels. Of whole numbers, only those that can be built are kept, where that is known beforehand."""
     gpus = study.variables.get("gpus")
     if study.kind == "training" and name in _DIVIDE_THE_GPUS and not isinstance(gpus, Range):
         sizes = {size for count in study.values("gpus") if count > 0 for size in divisors(count)}
@@ -123,7 +129,7 @@ def _buildable(study: Study, name: str, span: Range) -> list[Any]:
 
 
 def _levels(span: Range) -> list[Any]:
-    """A continuous range is taken to three digits, or to more if it is narrow."""
+    """All of a range's levels. A continuous range is taken to three digits, or to more if it is narrow."""
     step = span.step or int(span.integer)
     values = (np.geomspace if span.min > 0 else np.linspace)(span.min, span.max, _MOST_LEVELS)
     if step:

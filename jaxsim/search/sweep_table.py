@@ -1,16 +1,19 @@
-"""A sweep's table in Parquet and CSV files."""
+"""A sweep's table of designs: its Parquet, CSV and Arrow forms, and its Pareto front."""
 
 import json
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+from jaxtyping import Float, Int
 
 from jaxsim.errors import InputError
 from jaxsim.files import check_format, opened, replacing
 from jaxsim.search.devices import cores, threads
+from jaxsim.specs.names import suggest
 from jaxsim.tables import csv_lines
 
 FORMAT, VERSION = "jaxsim-sweep", 1
@@ -20,6 +23,7 @@ _CSV_ROWS = 2**14  # That one thread formats at a time.
 
 
 def is_csv(path: str | Path) -> bool:
+    """Whether a table's file is CSV, and not Parquet. Any other suffix is refused."""
     suffix = Path(path).suffix.lower()
     if suffix not in (".csv", ".parquet"):
         raise InputError(f"The name of {path} must end in .parquet or .csv, which chooses its format.")
@@ -27,13 +31,21 @@ def is_csv(path: str | Path) -> bool:
 
 
 def write_table(table: pd.DataFrame, path: Path) -> None:
+    """Write a table, in the format that the suffix names. The file appears whole or not at all."""
     arrow = pa.Table.from_pandas(table, preserve_index=False)
     with replacing(path) as stream:
         (_write_csv if is_csv(path) else _write_parquet)(arrow, stream)
 
 
 def read_sweep(path: str | Path) -> pd.DataFrame:
-    """The table that `sweep` stored. A CSV file keeps the values, but not whether a number was whole."""
+    """Read a table that `sweep` or `jaxsim optimize --output` wrote.
+
+    Args:
+        path: A .parquet or .csv file. A CSV file keeps the values, but not whether a number was whole.
+
+    Returns:
+        The table, as `sweep` returned it.
+    """
     try:
         with opened(path, _WHAT) as stream:
             return (_read_csv if is_csv(path) else _read_parquet)(stream, path)
@@ -84,22 +96,57 @@ def _read_csv(stream: IO[bytes], path: str | Path) -> pd.DataFrame:
     return table.infer_objects()
 
 
-def packed(table: pd.DataFrame) -> bytes:
-    """In Arrow's format, which is quick to write and keeps every type."""
+def to_arrow_bytes(table: pd.DataFrame) -> bytes:
+    """A table in Arrow's format, which is quick to write and keeps every type."""
     arrow, sink = pa.Table.from_pandas(table, preserve_index=False), pa.BufferOutputStream()
     with pa.ipc.new_file(sink, arrow.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as writer:
         writer.write_table(arrow)
     return sink.getvalue().to_pybytes()
 
 
-def unpacked(data: bytes) -> pd.DataFrame:
+def from_arrow_bytes(data: bytes) -> pd.DataFrame:
     return pa.ipc.open_file(pa.BufferReader(data)).read_all().to_pandas()
 
 
-def joined(parts: list[pd.DataFrame]) -> pd.DataFrame:
-    """One after another. A part may lack some metrics, or all if it has no valid design."""
+def concat_tables(parts: list[pd.DataFrame]) -> pd.DataFrame:
+    """Tables one after another. A part may lack some metrics, or all if it has no valid design."""
     types: dict[Hashable, Any] = {}
     for part in sorted(parts, key=lambda part: -part.shape[1]):
         types |= {name: dtype for name, dtype in part.dtypes.items() if name not in types}
     whole = [part if list(part) == list(types) else part.reindex(columns=list(types)).astype(types) for part in parts]
     return pd.concat(whole, ignore_index=True)
+
+
+def undominated(first: Float[np.ndarray, " n"], second: Float[np.ndarray, " n"]) -> Int[np.ndarray, " front"]:
+    """The indexes of the Pareto front of two losses, by rising `first`.
+
+    Of equal pairs only the earliest is kept, and pairs with a NaN are left out.
+    """
+    order = np.lexsort((second, first))
+    order = order[~np.isnan(first[order] + second[order])]
+    return order[second[order] < np.append(np.inf, np.minimum.accumulate(second[order]))[:-1]]
+
+
+def pareto_front(
+    table: pd.DataFrame, maximize: str | Sequence[str] = (), minimize: str | Sequence[str] = ()
+) -> pd.DataFrame:
+    """The designs of a sweep that no other beats in both of two metrics.
+
+    Args:
+        table: From `sweep` or `read_sweep`. Rows that are not `feasible` take no part.
+        maximize: The name of a column in which more is better, or a list of them. Default none.
+        minimize: The same, where less is better. The two arguments name two columns in all.
+
+    Returns:
+        Those rows of `table`, starting with the best in the first column named.
+    """
+    signs = []
+    for names, sign in (maximize, -1), (minimize, 1):
+        signs += [(name, sign) for name in ([names] if isinstance(names, str) else names)]
+    if len(signs) != 2:
+        raise InputError("A front needs two columns in all, to maximize or to minimize.")
+    for name, _ in signs:
+        if name not in table:
+            raise InputError(f"The table has no column {name}. {suggest(name, map(str, table.columns))}")
+    table = table[table["feasible"]] if "feasible" in table else table
+    return table.iloc[undominated(*(sign * table[name].to_numpy(float, na_value=np.nan) for name, sign in signs))]

@@ -1,0 +1,168 @@
+"""The metrics near a simulated design, as differentiable functions of its continuous variables."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxsim.errors import InputError
+from jaxsim.search.layout_choice import Network
+from jaxsim.search.optimizer.descent import Linearization, Relaxation
+from jaxsim.search.optimizer.space import Axis, Points
+from jaxsim.search.optimizer.trials import Trials
+from jaxsim.search.serving_evaluator import design_metrics
+from jaxsim.search.training_evaluator import cluster_metrics
+from jaxsim.topology import FABRICS, Prices
+from jaxsim.training import Layout
+from jaxsim.training.iteration import evaluate
+from jaxsim.training.job import TracedJob
+from jaxsim.training.layer_costs import LayerCosts, layer_costs, split_of
+
+# Each variable's place in an array of `Network`. Another number of GPUs would need another layout.
+_NETWORK_PLACES = {name: place for place, name in enumerate(Network._fields) if name != "gpus"}
+_SMOOTH_IN_TRAINING = ("hb_bandwidth", "hb_latency", "nic_bandwidth", "nic_latency", "oversubscription")
+_SIZES_THE_KV_CACHE = ("memory", "gpu_memory_utilization")  # They act through a whole number of blocks.
+_NUDGE = 1e-6  # Of a variable's range.
+
+
+def relaxation_of(trials: Trials, gradients: bool | None) -> Relaxation | None:
+    """The study's relaxation, if it has any variable to move and `gradients` are wanted."""
+    is_training = trials.study.kind == "training"
+    relaxation = NetworkRelaxation(trials) if is_training else ServingRelaxation(trials)
+    if gradients is None:
+        # The engine's derivative takes long to compile, and the sampler manages one continuous variable well.
+        gradients = is_training or len(relaxation.differentiated) > 1
+    return relaxation if relaxation.varied and gradients else None
+
+
+class _Held(NamedTuple):
+    """What stays the same through a descent on a training design's network."""
+
+    job: TracedJob
+    layout: Layout
+    costs: Float[Any, " entries"]  # Stacked `LayerCosts`.
+    prices: Prices
+    gpu_w: Any
+    gpu_usd: Any
+
+
+class NetworkRelaxation(Relaxation):
+    """A training design's time and bill as a function of its network, with the layout held.
+
+    Lanes differ in the fabric's kind, domain size, radix and links. With its own best layout, each is faster yet.
+    """
+
+    lanes, steps, is_cheap = 32, 8, True
+
+    def __init__(self, trials: Trials) -> None:
+        self._trials, self._axes = trials, trials.space.axes
+        axes = dict(enumerate(self._axes))
+        self.varied = [place for place, axis in axes.items() if axis.name in _NETWORK_PLACES and len(axis) > 1]
+        self.differentiated = [n for n in self.varied if axes[n].is_fine and axes[n].name in _SMOOTH_IN_TRAINING]
+        # Another domain size may need another layout, and so a descent of its own.
+        self.settled = [place for place in self.varied if axes[place].name != "hb_domain_size"]
+
+    def around(self, start: int) -> Callable[[Points], Linearization | None]:
+        trial, (job, _, prices) = self._trials.trial(start), self._trials.build(start)
+        held = _Held(
+            job.traced(),
+            Layout(*map(np.float64, trial.layout)),
+            layer_costs(job, split_of(trial.layout)).stacked()[:, 0],
+            prices,
+            gpu_w=trial.get("gpu_power_w", job.hardware.gpu.power_w or None),
+            gpu_usd=trial.get("gpu_usd"),
+        )
+        return functools.partial(self._at, np.array(Network.of(job.fabric), float), jax.device_put(held))
+
+    def _at(self, network: Float[np.ndarray, " numbers"], held: _Held, points: Points) -> Linearization:
+        networks = np.tile(network, (len(points), 1))
+        for place in self.varied:
+            axis = self._axes[place]
+            networks[:, _NETWORK_PLACES[axis.name]] = _network_numbers(axis)[points[:, place]]
+        smooth = tuple(_NETWORK_PLACES[self._axes[place].name] for place in self.differentiated)
+        slopes, values = jax.tree.map(np.asarray, _linearized_network(smooth, networks, held))
+        lanes = Network(*networks.T)
+        fills_domains = (lanes.hb_domain_size >= 1) & (lanes.gpus % np.maximum(lanes.hb_domain_size, 1) == 0)
+        can_be_built = (lanes.fabric >= 0) & fills_domains & (lanes.oversubscription < lanes.radix)
+        return Linearization({name: np.where(can_be_built, each, np.nan) for name, each in values.items()}, slopes)
+
+
+def _network_numbers(axis: Axis) -> np.ndarray:
+    """Each level as `Network` holds it. An unknown kind of fabric is -1."""
+    if axis.is_ordered:
+        return axis.numbers
+    return np.array([FABRICS.index(name) if name in FABRICS else -1 for name in axis.levels])
+
+
+# Optimising its machine code would take longer than all its runs.
+@functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})
+def _linearized_network(
+    smooth: tuple[int, ...], networks: Float[Array, "lanes numbers"], held: _Held
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Each lane's slopes in the numbers at the places `smooth`, and its values."""
+    places = np.array(smooth, int)
+
+    def metrics(numbers: Float[Array, " smooth"], network: Float[Array, " numbers"]) -> Any:
+        fabric = Network(*network.at[places].set(numbers)).applied_to(held.job.fabric)
+        result = evaluate(held.job.on_fabric(fabric), held.layout, LayerCosts.unstacked(held.costs))
+        values = {"iteration_s": result.time_s, "tokens_per_s": held.job.tokens / result.time_s}
+        values |= {"mfu": result.mfu, "hfu": result.hfu}
+        values |= cluster_metrics(fabric, held.prices, held.gpu_w, held.gpu_usd)
+        return values, values
+
+    return jax.vmap(jax.jacfwd(metrics, has_aux=True))(networks[:, places], networks)
+
+
+class ServingRelaxation(Relaxation):
+    """A serving design's metrics as a function of its rate, links, speeds and prices.
+
+    The engine's own derivative is taken in its tables and arrival times, so that every model, GPU and variable shares
+    one program. Those are built on the host and are smooth, so a variable's direction in them is a difference of two
+    builds.
+    """
+
+    lanes, steps, is_cheap = 1, 5, False
+
+    def __init__(self, trials: Trials) -> None:
+        self._trials = trials
+        fine = {place: axis for place, axis in enumerate(trials.space.axes) if axis.is_fine}
+        self.settled = list(fine)
+        self.varied = self.differentiated = [
+            place
+            for place, axis in fine.items()
+            if isinstance(axis.levels[0], float) and not axis.name.endswith(_SIZES_THE_KV_CACHE)
+        ]
+
+    def around(self, start: int) -> Callable[[Points], Linearization | None]:
+        return self._at
+
+    def _at(self, points: Points) -> Linearization | None:
+        space, inputs_of = self._trials.space, self._trials.evaluator.simulation_inputs
+        design, directions = space.design(points[0].tolist()), []
+        try:
+            numbers, others = eqx.partition(inputs_of(design), eqx.is_inexact_array_like)
+            for axis in (space.axes[place] for place in self.differentiated):
+                step = _NUDGE * float(axis.per_position(np.array(design[axis.name])))
+                nudged = inputs_of(design | {axis.name: design[axis.name] + step})
+                nudged = eqx.filter(nudged, eqx.is_inexact_array_like)
+                directions.append(jax.tree.map(lambda new, old, step=step: (new - old) / step, nudged, numbers))
+        except InputError:  # The descent has left what can be built.
+            return None
+        tangents = jax.tree.map(lambda *each: np.array(each), *directions)
+        values, slopes = jax.device_get(_linearized_simulation(numbers, others, tangents))
+        names = [name for name, value in values.items() if value is not None and value.dtype == float]
+        return Linearization({name: values[name][None] for name in names}, {name: slopes[name][None] for name in names})
+
+
+@jax.jit
+def _linearized_simulation(numbers: Any, others: Any, tangents: Any) -> Any:
+    """The metrics, and their slopes along each of the `tangents` of `numbers`."""
+
+    def metrics(numbers: Any) -> Any:
+        return eqx.filter(design_metrics(*eqx.combine(numbers, others)), eqx.is_inexact_array)
+
+    return jax.vmap(lambda tangent: jax.jvp(metrics, (numbers,), (tangent,)), out_axes=(None, 0))(tangents)

@@ -1,0 +1,155 @@
+"""The search for a job's fastest layouts that fit in memory."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from jaxsim.costs.median_pack import MedianPack
+from jaxsim.errors import InputError
+from jaxsim.programs import KeptJit, allow_as_outputs
+from jaxsim.specs import Gpu, ModelShape
+from jaxsim.specs.units import GIB
+from jaxsim.training.iteration import Iteration, evaluate_best
+from jaxsim.training.job import Job, TracedJob, training_job
+from jaxsim.training.layer import pack_notes
+from jaxsim.training.layer_costs import LayerCostTable, layer_cost_table, padded_index, split_of, take_rows
+from jaxsim.training.layout import BASE_FIELDS, Layout
+from jaxsim.training.memory import Memory
+from jaxsim.training.recipe import check_count
+from jaxsim.training.schedule import Breakdown
+from jaxsim.training.space import layout_grid
+
+_LEAST_BASE_LAYOUTS = 2**15  # Grids are padded to this, so that most searches of a model share one compilation.
+MAX_TOP = 1000
+
+
+class Ranking(NamedTuple):
+    """A job's fastest layouts that fit in memory, the fastest first, in NumPy arrays.
+
+    For derivatives, call `iteration(ranking.job, ranking.best)`.
+
+    Attributes:
+        job: The job that was searched.
+        layouts: A `Layout` of arrays.
+        iterations: The time and memory of each.
+        valid: How many layouts were evaluated.
+        fitting: How many of them fit in memory.
+    """
+
+    job: Job
+    layouts: Layout
+    iterations: Iteration
+    valid: int
+    fitting: int
+
+    @property
+    def best(self) -> Layout:
+        """The fastest layout."""
+        return self.layouts.take(0)
+
+    @property
+    def time_s(self) -> float:
+        """The fastest layout's iteration time, in seconds."""
+        return float(self.iterations.time_s[0])
+
+    def notes(self) -> list[str]:
+        """What was borrowed, extrapolated or assumed to time the fastest layout."""
+        return layout_notes(self.job, self.best)
+
+
+def train(
+    model: str | Path | ModelShape,
+    gpu: str | Path | Gpu | None,
+    gpus: int,
+    global_batch_size: int,
+    top: int = 5,
+    **settings: Any,
+) -> Ranking:
+    """Time one training iteration, in a given layout or in the fastest that fits. This is `jaxsim train`.
+
+    Args:
+        model: A built-in model's name, the path of a config.json or its folder, or a `ModelShape`.
+        gpu: A built-in GPU's name, the path of a spec sheet, or a `Gpu`. None if `costs` is given.
+        gpus: The number of GPUs.
+        global_batch_size: Sequences in an iteration.
+        top: How many layouts to keep, up to 1,000. Default 5.
+        **settings: Of the job, as `help(jaxsim.training_job)` describes them: `costs`, `preset`, `scale`,
+            `seq_length`, `precision`, `attention`, `dropout`, `overlap`, `grad_reduce_in_bf16`,
+            `gradient_accumulation_fusion`, `gpu_memory_utilization`, `fabric`, `hb_domain_size`, `hb_bandwidth`,
+            `hb_latency`, `nic_bandwidth`, `nic_latency`, `radix` and `oversubscription`.
+            Of the layout, as `help(jaxsim.training.Layout)` describes them: `tp`, `cp`, `dp`, `pp`, `ep`,
+            `interleave`, `micro_batch_size`, `zero_stage`, `recompute` ("none", "selective" or "full"),
+            `sequence_parallel`, `tp_hb`, `cp_hb`, `dp_hb` and `pp_hb`. What is left out of the layout is searched.
+
+    Returns:
+        A `Ranking` of the `top` fastest layouts that fit in memory.
+    """
+    fixed = {name: settings.pop(name) for name in Layout._fields if name in settings}
+    return search(training_job(model, gpu, gpus, global_batch_size, **settings), top, **fixed)
+
+
+def search(job: Job, top: int = 5, **fixed: Any) -> Ranking:
+    """Evaluate every valid layout of a job, and keep the fastest that fit in memory.
+
+    Args:
+        job: From `training_job`. It cannot be traced.
+        top: How many layouts to keep, up to 1,000. Default 5.
+        **fixed: Fields of `Layout` to hold, as for `valid_layouts`. The others are searched.
+
+    Returns:
+        A `Ranking`.
+
+    Raises:
+        InputError: If no layout is valid, or none fits.
+    """
+    check_count("--top", top, MAX_TOP)
+    layouts, is_valid = layout_grid(job, **fixed)
+    bases = padded_index(is_valid.shape[1], _LEAST_BASE_LAYOUTS)
+    layouts = layouts._replace(**{name: getattr(layouts, name)[None, bases] for name in BASE_FIELDS})
+    is_valid = np.pad(is_valid, ((0, 0), (0, len(bases) - is_valid.shape[1])))
+    best = _compiled_best(job.traced(), layouts, layer_cost_table(job, layouts), is_valid, top=top)
+    layouts, results, fitting = jax.device_get(best)
+    if not fitting:
+        leanest = take_rows(results, 0)
+        parts = ", ".join(f"{name} {size / GIB:,.1f}" for name, size in leanest.memory._asdict().items())
+        raise InputError(does_not_fit(job, leanest.memory_bytes / GIB, job.memory_limit_bytes / GIB, f" ({parts})"))
+    order = np.argsort(results.time_s[: min(top, fitting)], kind="stable")
+    return Ranking(job, take_rows(layouts, order), take_rows(results, order), int(is_valid.sum()), int(fitting))
+
+
+def _best(
+    job: TracedJob, layouts: Layout, table: LayerCostTable, is_valid: Bool[Array, "options bases"], top: int
+) -> tuple[Layout, Iteration, Int[Array, ""]]:
+    return evaluate_best(job, layouts, table.by_layout(), is_valid, top)
+
+
+# A search is short, and optimising its machine code would take ten times as long as running it.
+_compiled_best = KeptJit(_best, "top", compiler_options={"xla_backend_optimization_level": 0})
+allow_as_outputs(Layout, Iteration, Breakdown, Memory)
+
+
+def layout_notes(job: Job, layout: Layout) -> list[str]:
+    """What was borrowed, extrapolated or assumed to time one layout."""
+    if job.assumptions.flat_efficiency:
+        return ["These are the Rail-only paper's assumptions as reconstructed, not a prediction for real hardware."]
+    notes = pack_notes(job, split_of(layout))
+    if isinstance(job.hardware.source, MedianPack):
+        notes.insert(0, "Kernels take the median of the built-in packs; the notes on them are for the nearest.")
+    if job.hardware.gpu.name != "a100" or job.recipe.attention != "unfused" or job.model.experts:
+        notes.append(
+            "Training was checked against runs of dense models on A100s, with unfused attention. "
+            "This prediction rests on the GPU's pack, and no measured run has checked it."
+        )
+    return notes
+
+
+def does_not_fit(job: Job, needed_gib: float, allowed_gib: float, parts: str = "") -> str:
+    """The refusal of a job whose leanest layout needs too much memory."""
+    return (
+        f"{job.model.name} does not fit on {job.gpus:,} {job.hardware.gpu.name}: the leanest layout takes "
+        f"{needed_gib:,.1f} GiB a GPU{parts} of the {allowed_gib:.1f} allowed. "
+        "Give more --gpus, a shorter --seq-length, or leave --zero-stage, --recompute and the degrees to the search."
+    )
