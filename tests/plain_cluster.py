@@ -32,6 +32,7 @@ class Rank(Scheduler):
     def __init__(self, pool: "Pool") -> None:
         super().__init__(pool.config.settings)
         self.owner = pool
+        self.mixes |= pool.pull is not None
         self.inbox: deque[tuple[float, Job]] = deque()
         self.in_transfer: deque[tuple[float, Job]] = deque()  # Being pulled from here, or to here.
         self.last_transfer_s = self.tokeniser_free_s = self.link_free_s = self.now_s = -math.inf
@@ -63,15 +64,19 @@ class Rank(Scheduler):
                 self.running.append(job)
                 job.decoding = True
                 self.grant(step, job, 1)
-            elif not self.waiting or not (self.admit_head(step) if self.waiting[0].preemptions else self.pull_head()):
+            elif not self.waiting:
                 return
+            else:
+                job = self.next_waiting()
+                if not (self.admit(step, job) if job.preemptions else self.start_pull(job)):
+                    return
         super().admit_waiting(step)
 
-    def pull_head(self) -> bool:
-        job, hits = self.waiting[0], self.cache_hits(self.waiting[0])
+    def start_pull(self, job: Job) -> bool:
+        hits = self.cache_hits(job)
         if not self.has_room(job, hits):
             return False
-        self.take_head(hits)
+        self.take(job, hits)
         pulled_tokens, job.computed = job.tokens - job.computed, job.tokens - 1
         self.extend(job, len(hits) * self.settings.block_size, job.computed)
         while len(job.blocks) < self.blocks_for(job.tokens):
@@ -83,8 +88,15 @@ class Rank(Scheduler):
         self.last_transfer_s = max(self.last_transfer_s, landed_s)
         self.in_transfer.append((self.last_transfer_s, job))
 
+    def delivery_order(self, step: Step) -> list[Job]:
+        """A prefill pool hands requests on in the order that it admitted them."""
+        return step.sampling if self.owner.holds_kv else super().delivery_order(step)
+
     def finish(self, job: Job) -> None:
-        self.running.remove(job) if self.owner.holds_kv else self.release(job)
+        if self.owner.holds_kv:
+            self.running.remove(job)
+        else:
+            self.release(job)
 
     def cached_tokens(self, job: Job) -> int:
         """As a router counts them, with what an unfinished prefill is about to compute."""
@@ -196,7 +208,7 @@ class Pool:
 
 
 def run_cluster(requests, configs: list[PoolSettings], transfer=None) -> ClusterOutcome:
-    """`transfer(source, destination)` gives the latency, and each side's seconds per token."""
+    """`transfer` is the latency of a KV transfer, and the source's and the destination's seconds per token."""
     jobs = first_jobs = make_jobs(requests, configs[-1].settings)
     if transfer:
         first_jobs = make_jobs([replace(request, output_tokens=1) for request in requests], configs[0].settings)
@@ -207,7 +219,7 @@ def run_cluster(requests, configs: list[PoolSettings], transfer=None) -> Cluster
     def pull(job: Job, destination: Rank, tokens: int) -> float:
         number = pools[0].rank_of[job.number]
         source, now_s = pools[0].ranks[number], destination.now_s
-        latency_s, *s_per_token = transfer(number, pools[1].ranks.index(destination))
+        latency_s, *s_per_token = transfer
         for side, each_s in zip((source, destination), s_per_token, strict=True):
             side.link_free_s = max(side.link_free_s, now_s) + tokens * each_s
         landed_s = max(source.link_free_s, destination.link_free_s) + latency_s

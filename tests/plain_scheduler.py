@@ -1,4 +1,4 @@
-"""vLLM's V1 scheduler (FCFS), one step and one block at a time.
+"""vLLM's V1 scheduler, one step and one block at a time.
 
 The compiled engine is compared against this, so it shares no code with jaxsim and takes no short cuts.
 """
@@ -24,6 +24,17 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Policy:
+    """Choices in place of first come, first served. The job with the least key is chosen."""
+
+    admission_key: Callable[["Scheduler", "Job"], float]  # A tie goes to the front of the queue.
+    preemption_key: Callable[["Job"], float]  # A tie goes to the last admitted.
+    may_admit: Callable[["Scheduler", "Job"], bool] = lambda *_: True
+    mixes: bool = True  # Prefills and decodes in one step.
+    requeues_at_front: bool = True
+
+
+@dataclass(frozen=True)
 class Settings:
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -41,6 +52,7 @@ class Settings:
     sliding_window: int = 0
     sliding_layers: int = 0
     full_layers: int = 1
+    policy: Policy | None = None
 
     @property
     def usable_blocks(self) -> int:
@@ -117,6 +129,7 @@ class Job:
     sent_s: float
     computed: int = 0  # Tokens whose KV is computed or planned.
     sampled: int = 0  # Output tokens, including any in flight.
+    sampled_before_plan: int = 0
     decoding: bool = False
     blocks: list[Block] = field(default_factory=list)
     window: list[Block] = field(default_factory=list)
@@ -143,7 +156,8 @@ class Step:
 
 class Scheduler:
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+        self.settings, self.policy = settings, settings.policy
+        self.mixes = self.policy is None or self.policy.mixes
         self.pool = BlockPool(settings.usable_blocks)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
@@ -151,8 +165,9 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         step = Step()
-        preempted = self.serve_running(step)
-        if not preempted:
+        if self.policy is not None:
+            self.plan_by_policy(step)
+        elif not self.serve_running(step):
             self.admit_waiting(step)
         self.peak_blocks = max(self.peak_blocks, self.settings.usable_blocks - len(self.pool.free))
         return step if step.tokens else None
@@ -177,30 +192,65 @@ class Scheduler:
             self.grant(step, job, tokens)
         return preempted
 
+    def plan_by_policy(self, step: Step) -> None:
+        for job in [*self.running, *self.waiting]:
+            job.sampled_before_plan = job.sampled
+        if not self.mixes:
+            for job in self.running:
+                if not job.decoding:
+                    self.grant(step, job, min(job.tokens - job.computed, self.budget(step)))
+            self.admit_waiting(step)
+            if step.tokens:
+                return
+        preempted = False
+        while self.blocks_wanted() > len(self.pool.free):
+            self.preempt(min(reversed(self.running), key=self.policy.preemption_key))
+            preempted = True
+        assert not self.serve_running(step)
+        if self.mixes and not preempted:
+            self.admit_waiting(step)
+
+    def blocks_wanted(self) -> int:
+        """By the running requests, for their next step."""
+        budget, blocks = self.settings.max_num_batched_tokens, 0
+        for job in self.running:
+            if not job.all_sampled and self.is_ready(job):
+                tokens = min(job.tokens - job.computed, budget)
+                budget -= tokens
+                blocks += self.blocks_for(job.computed + tokens) - len(job.blocks)
+        return blocks
+
     def is_ready(self, job: Job) -> bool:
         return True
 
     def admit_waiting(self, step: Step) -> None:
         """Pass B."""
         while self.waiting and self.budget(step) > 0 and len(self.running) < self.settings.max_num_seqs:
-            if not self.admit_head(step):
+            if not self.admit(step, self.next_waiting()):
                 return
 
-    def admit_head(self, step: Step) -> bool:
-        job, hits = self.waiting[0], self.cache_hits(self.waiting[0])
+    def next_waiting(self) -> Job:
+        if self.policy is None:
+            return self.waiting[0]
+        return min(self.waiting, key=lambda job: self.policy.admission_key(self, job))
+
+    def admit(self, step: Step, job: Job) -> bool:
+        hits = self.cache_hits(job)
         tokens = self.under_threshold(job.tokens - len(hits) * self.settings.block_size)
         if (tokens > self.budget(step) and not self.settings.enable_chunked_prefill) or not self.has_room(job, hits):
             return False
-        self.running.append(self.take_head(hits))
+        self.running.append(self.take(job, hits))
         self.grant(step, job, min(tokens, self.budget(step)))
         return True
 
     def has_room(self, job: Job, hits: list[Block]) -> bool:
+        if self.policy is not None and self.running and not self.policy.may_admit(self, job):
+            return False
         needed = self.blocks_for(job.tokens) - len(hits) + self.settings.window_blocks(job.request)
         return needed + sum(block.references == 0 for block in hits) <= len(self.pool.free)
 
-    def take_head(self, hits: list[Block]) -> Job:
-        job = self.waiting.popleft()
+    def take(self, job: Job, hits: list[Block]) -> Job:
+        self.waiting.remove(job)
         for block in hits:
             self.pool.share(block)
         job.window = [self.pool.allocate() for _ in range(self.settings.window_blocks(job.request))]
@@ -236,8 +286,12 @@ class Scheduler:
         self.release(job)
         job.computed, job.decoding = 0, False
         job.preemptions += 1
-        if not job.all_sampled:
+        if job.all_sampled:
+            return
+        if self.policy is None or self.policy.requeues_at_front:
             self.waiting.appendleft(job)
+        else:
+            self.waiting.append(job)
 
     def release(self, job: Job) -> None:
         self.running.remove(job)
@@ -251,10 +305,14 @@ class Scheduler:
             while blocks:
                 self.pool.release(blocks.pop())
 
+    def delivery_order(self, step: Step) -> list[Job]:
+        """That in which the requests were sent."""
+        return sorted(step.sampling, key=lambda job: (job.request.arrival_s, job.number))
+
     def handle_result(self, step: Step, now_s: float) -> list[Job]:
-        """Deliver the step's tokens, in the order that their requests were sent. Returns those that finished."""
+        """Deliver the step's tokens. Returns the jobs that finished."""
         finished = []
-        for job in sorted(step.sampling, key=lambda job: (job.request.arrival_s, job.number)):
+        for job in self.delivery_order(step):
             job.token_times_s.append(now_s)
             if len(job.token_times_s) == job.request.output_tokens:
                 finished.append(job)

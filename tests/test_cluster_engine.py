@@ -14,6 +14,7 @@ from toy_cost import ToyCost
 
 from jaxsim.serving import serve
 from jaxsim.serving.cluster import Cluster, KvTransfer, Pool, Router, padded_sizes_for
+from jaxsim.serving.schedulers import POLICIES
 
 # Sums of these are exact, so that engines which tie in the plain cluster tie in the compiled one too.
 COST = ToyCost(step=2**-6, token=2**-11, context=2**-20, longest=2**-19, pair=2**-17, group_token=2**-12)
@@ -33,13 +34,14 @@ MODES = {
 }
 
 
-def random_cluster(seed, modes):
+def random_cluster(seed, modes, plain_policy=None):
     rng = random.Random(seed)
     requests, _ = random_case(seed, "shared", True)
     requests = [dataclasses.replace(each, arrival_s=round(each.arrival_s * 2**8) / 2**12 * 4) for each in requests]
     configs = []
     for index, each in enumerate(modes):
-        settings = random_case(seed + 10_000 * index, "shared", each["is_async"])[1]
+        _, settings = random_case(seed + 10_000 * index, "shared", each["is_async"])
+        settings = dataclasses.replace(settings, policy=plain_policy)
         if configs:
             settings = dataclasses.replace(settings, tokens_per_id=configs[0].settings.tokens_per_id)
         front_end = {"front_end_s": rng.choice([0.0, 2**-7]), "front_end_token_s": rng.choice([0.0, 0.0, 2**-10])}
@@ -55,16 +57,15 @@ def random_cluster(seed, modes):
                 snapshot_s=rng.choice([0.0, 0.125, 1.0]),
             )
         )
-    shape = [config.engines * config.ranks for config in configs]
-    tables = np.random.default_rng(seed).integers(0, 4, (3, *shape)) * 2.0 ** rng.choice([-14, -9, -6])
-    return requests, configs, tables if len(configs) > 1 else None
+    transfer_s = np.random.default_rng(seed).integers(0, 4, 3) * 2.0 ** rng.choice([-14, -9, -6])
+    return requests, configs, tuple(transfer_s.tolist()) if len(configs) > 1 else None
 
 
-def cluster_of(configs, tables):
+def cluster_of(configs, transfer_s, policy=POLICIES["fcfs"]):
     pools = tuple(
         Pool(
             each.cost,
-            scheduler_of(each.settings),
+            dataclasses.replace(scheduler_of(each.settings), policy=policy),
             each.engines,
             each.ranks,
             Router(each.policy, each.load_weight_tokens, each.snapshot_s),
@@ -73,13 +74,13 @@ def cluster_of(configs, tables):
         )
         for each in configs
     )
-    return Cluster(pools, None if tables is None else KvTransfer(*tables))
+    return Cluster(pools, None if transfer_s is None else KvTransfer(*transfer_s))
 
 
-def check(seed, modes):
-    requests, configs, tables = random_cluster(seed, modes)
-    plain = run_cluster(requests, configs, None if tables is None else lambda *pair: tables[:, *pair])
-    result = serve(cluster_of(configs, tables), workload_of(requests, configs[-1].settings))
+def check(seed, modes, policy=POLICIES["fcfs"], plain_policy=None):
+    requests, configs, transfer_s = random_cluster(seed, modes, plain_policy)
+    plain = run_cluster(requests, configs, transfer_s)
+    result = serve(cluster_of(configs, transfer_s, policy), workload_of(requests, configs[-1].settings))
     assert [ranks.tolist() for ranks in result._ranks()] == plain.ranks
     assert_same_requests(result, plain)
     for use, peaks in zip(result.use, plain.peaks, strict=True):
@@ -88,7 +89,7 @@ def check(seed, modes):
     served = [request for request, failure in zip(requests, plain.failure, strict=True) if failure is None]
     assert result.summary["completed"] == len(served)
     assert len(plain.gaps_s) + len(served) == result.summary["total_output_tokens"]
-    if not any(plain.preemptions) and tables is None:  # Each token was cached or computed, and once.
+    if not any(plain.preemptions) and transfer_s is None:  # Each token was cached or computed, and once.
         totals = result.summary["total_input_tokens"] + result.summary["total_output_tokens"] - len(served)
         assert totals - result.cached_tokens.sum() == plain.computed_tokens
     return plain
@@ -127,11 +128,11 @@ def test_a_pipeline_overlaps_decodes_only_without_async_scheduling(is_async, ove
 
 def test_transfers_share_a_link_and_a_full_decode_pool_holds_up_the_prefills():
     prefill, requests = one_pool([(0.0, 400, 50)] * 6)
-    pulled = run_cluster(requests, [prefill, prefill], lambda *_: (0.0, 2**-8, 0.0))
+    pulled = run_cluster(requests, [prefill, prefill], (0.0, 2**-8, 0.0))
     assert np.diff(pulled.first_token_s) == pytest.approx(400 * 2**-8, abs=2 * COST.step + 0.01)
 
     small = dataclasses.replace(prefill, settings=dataclasses.replace(prefill.settings, num_gpu_blocks=120))
-    held = run_cluster(requests, [small, small], lambda *_: (0.0, 0.0, 0.0))
+    held = run_cluster(requests, [small, small], (0.0, 0.0, 0.0))
     assert min(np.diff(held.first_token_s)) > 49 * COST.step
     assert held.peaks == [[100], [113]]
 

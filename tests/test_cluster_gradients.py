@@ -24,7 +24,7 @@ def means_and_requests(factors):
     cost = dataclasses.replace(
         COST, **{name: getattr(COST, name) * by for name, by in zip(COSTS, by_cost, strict=True)}
     )
-    link = KvTransfer(*(jnp.full((1, 1), time_s) for time_s in (1e-3, 4e-4 * transfer, 1e-4)))
+    link = KvTransfer(latency_s=1e-3, source_s_per_token=4e-4 * transfer, destination_s_per_token=1e-4)
     result = serve(Cluster((Pool(cost, SCHEDULER),) * 2, link), WORKLOAD.at_rate(rate))
     return jnp.log(jnp.stack([*(result.summary[name] for name in MEANS), jnp.mean(result.e2el_s)]))
 

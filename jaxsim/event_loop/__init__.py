@@ -1,30 +1,28 @@
 """Event loops with in-place state, compiled by JAX."""
 
 from jaxsim.event_loop.bank import Bank
+from jaxsim.event_loop.containers import LinkedList, Mailbox, MailboxStorage, Tournament, next_power_of_two, precedes
 from jaxsim.event_loop.launch import launch, on_accelerator, on_chosen_device
-from jaxsim.event_loop.links import Links
 from jaxsim.event_loop.machine import Machine, Memory, Part, Register
-from jaxsim.event_loop.mailbox import Envelopes, Mailbox
-from jaxsim.event_loop.recurrence import recur
-from jaxsim.event_loop.tabulate import tabulate
-from jaxsim.event_loop.tournament import Tournament, precedes
+from jaxsim.event_loop.scans import linear_recurrence, tabulate
 from jaxsim.event_loop.xla_cpu import opaque
 
 __all__ = [
     "Bank",
-    "Envelopes",
-    "Links",
+    "LinkedList",
     "Machine",
     "Mailbox",
+    "MailboxStorage",
     "Memory",
     "Part",
     "Register",
     "Tournament",
     "launch",
+    "linear_recurrence",
+    "next_power_of_two",
     "on_accelerator",
     "on_chosen_device",
     "opaque",
     "precedes",
-    "recur",
     "tabulate",
 ]

@@ -1,4 +1,4 @@
-"""Many copies of a program's state, so that code written for one of a kind serves any number."""
+"""Copies of a program's state, so that code written for one engine or rank runs any number of them."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Shaped
@@ -19,9 +19,11 @@ class Bank:
 
     @property
     def index(self) -> Array:
+        """The selected copy."""
         return jnp.int64(0) if self._index_cell is None else self.machine.cells[self._index_cell]
 
     def memory(self, initial: Shaped[Array, "rows ..."]) -> Memory:
+        """A memory of which every copy has its own."""
         return Memory(self.machine, initial) if self.size == 1 else _BankedMemory(self, initial)
 
     def hold(self, *parts: Part | None) -> None:
@@ -34,6 +36,7 @@ class Bank:
                 self._tables.append((alike, Memory(self.machine, jnp.tile(self._row(alike, dtype), (self.size, 1)))))
 
     def select(self, index: Array) -> None:
+        """Save the selected copy's registers, and load those of copy `index`."""
         # Saving and loading the same copy costs less than the branch that would spare it.
         for cells, table in self._tables:
             table[self.index] = self._row(cells, table.array.dtype)

@@ -18,9 +18,13 @@ _is_asked = jax.make_user_context(False)  # Part of `jit`'s key, so that each ch
 
 @contextlib.contextmanager
 def on_accelerator() -> Iterator[None]:
-    """Inside this block, simulations and sweeps run on JAX's GPUs, with the designs of a batch side by side.
+    """A context manager inside which simulations and sweeps run on JAX's GPUs, and not on the host's cores.
 
-    It pays only for thousands of designs at once: each event of a run takes thousands of kernel launches.
+    The designs of a batch then run side by side. That pays only for thousands of designs at once, since each event of
+    a run takes thousands of kernel launches.
+
+    Raises:
+        InputError: If JAX sees no accelerator.
     """
     if jax.default_backend() == "cpu":
         raise InputError(
@@ -31,7 +35,7 @@ def on_accelerator() -> Iterator[None]:
 
 
 def batches_in_lockstep() -> bool:
-    """An accelerator runs a batch of programs side by side. A CPU core is faster taking one after another."""
+    """Whether a batch of programs runs side by side, as on an accelerator. A CPU is faster taking them in turn."""
     platforms = jax.config.values["jax_platforms"]
     has_no_cpu = bool(platforms) and "cpu" not in platforms.split(",")
     return jax.default_backend() != "cpu" and (_is_asked.value or has_no_cpu)
@@ -43,7 +47,7 @@ def chosen_devices() -> list[Any]:
 
 
 def on_chosen_device(function: Callable[..., Output]) -> Callable[..., Output]:
-    """`function`, computing where its caller would now, also if it is called on another thread."""
+    """Wrap `function` so that it runs on the device that is chosen now, even if another thread calls it."""
     if jax.default_backend() == "cpu":
         return function
     is_asked, device = _is_asked.value, chosen_devices()[0]
@@ -57,7 +61,7 @@ def on_chosen_device(function: Callable[..., Output]) -> Callable[..., Output]:
 
 
 def launch(program: Callable[..., Output], *arguments: Any) -> Output:
-    """`program(machine, *arguments)`, in time linear in the batch under `vmap`. It has no derivative."""
+    """Run `program(machine, *arguments)`. Under `vmap` its time is linear in the batch. It has no derivative."""
     if batches_in_lockstep():
         return program(Machine(lockstep=True), *arguments)
 
@@ -69,7 +73,7 @@ def launch(program: Callable[..., Output], *arguments: Any) -> Output:
 
 
 def _on_host(run: Callable[..., Output], *arguments: Any) -> Output:
-    """In line where the caller is compiled for a CPU, and as one call to the host where it is for an accelerator."""
+    """Call `run` on the CPU: in line if the caller is compiled for one, and otherwise through one callback."""
     traced, shapes = jax.make_jaxpr(run, return_shape=True)(*arguments)
 
     @jax.jit

@@ -1,11 +1,11 @@
-"""Imperative state and control flow that trace to JAX loops which never copy an array.
+"""Imperative programs that trace to JAX loops which update their arrays in place.
 
 A program declares its registers and memories on a `Machine`, then changes them inside `when` and `repeat`.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import equinox.internal as eqxi
 import jax
@@ -18,11 +18,23 @@ from jaxsim.event_loop.xla_cpu import as_one_function, in_order
 Carry = TypeVar("Carry")
 
 
-class Machine:
-    """The mutable cells of one program, while it is being traced.
+class _Traced(NamedTuple):
+    cells: list[Array]
+    result: Any
 
-    In `lockstep` the program is one lane of a `vmap`. JAX would then select over all the state at every branch,
-    which is quadratic in time; instead all lanes take a branch if any does, and the others' writes are masked.
+
+class _Branch(NamedTuple):
+    lanes: Array | None  # Those that take it. None outside lockstep.
+    is_taken: Array
+
+
+class Machine:
+    """The mutable state and the control flow of one program, while it is being traced.
+
+    Args:
+        lockstep: Whether the program is one lane of a `vmap`. JAX would then select over all the state at every
+            branch, which is quadratic in time. Instead all lanes take a branch if any does, and the others' writes
+            are masked.
     """
 
     def __init__(self, lockstep: bool) -> None:
@@ -32,6 +44,7 @@ class Machine:
         self.order = self.new_cell(0)  # Always 0. Each access to an array waits for it and writes it anew.
 
     def new_cell(self, initial: ArrayLike) -> int:
+        """Add a value to the program's state, and return its index."""
         self.cells.append(jnp.asarray(initial, jnp.result_type(initial)))
         return len(self.cells) - 1
 
@@ -42,77 +55,74 @@ class Machine:
         """Decorates the body of an `if`."""
 
         def run(body: Callable[[], None]) -> None:
-            lanes, taken = self._lanes(condition, self.active)
-            self.cells = lax.cond(taken, lambda cells: self._trace(body, cells, lanes)[0], list, self.cells)
+            lanes, taken = _branch(condition, self.active)
+            self.cells = lax.cond(taken, lambda cells: self._trace(body, cells, lanes).cells, list, self.cells)
 
         return run
 
     def repeat(self, condition: Callable[[Carry], Any], body: Callable[[Carry], Carry], carry: Carry) -> Carry:
         """`while condition(carry): carry = body(carry)`. The condition may read cells but not change them."""
 
-        def test(cells: list[Array], carry: Carry, lanes: Array | None) -> tuple[Array | None, Array]:
-            return self._lanes(self._trace(lambda: condition(carry), cells, lanes)[1], lanes)
+        def test(cells: list[Array], carry: Carry, lanes: Array | None) -> _Branch:
+            return _branch(self._trace(lambda: condition(carry), cells, lanes).result, lanes)
 
         def advance(state: tuple[list[Array], Carry, Array | None]) -> tuple[list[Array], Carry, Array | None]:
             cells, carry, lanes = state
             if lanes is not None:
-                lanes = test(*state)[0]
+                lanes = test(*state).lanes
             cells, new_carry = self._trace(lambda: body(carry), cells, lanes)
             return cells, jax.tree.map(lambda new, old: _masked(lanes, new, old), new_carry, carry), lanes
 
-        loop = partial(lax.while_loop, lambda state: test(*state)[1], advance)
+        loop = partial(lax.while_loop, lambda state: test(*state).is_taken, advance)
         start = self.cells, carry, self.active
         self.cells, carry, _ = loop(start) if self.nested or self.active is not None else as_one_function(loop, start)
         return carry
 
     def value_if(self, condition: Bool[Array, ""], body: Callable[[], Carry], otherwise: Carry) -> Carry:
         """`body() if condition else otherwise`."""
-        return self.repeat(lambda carry: carry[0], lambda _: (jnp.array(False), body()), (condition, otherwise))[1]
+        _, value = self.repeat(lambda carry: carry[0], lambda _: (jnp.array(False), body()), (condition, otherwise))
+        return value
 
     def loop(self, condition: Callable[[], Any]) -> Callable[[Callable[[], None]], None]:
         """Decorates the body of a `while`."""
         return lambda body: self.repeat(lambda _: condition(), lambda _: body(), None)
 
-    def count(self, stop: Array) -> Callable[[Callable[[Array], None]], None]:
+    def fold(self, stop: ArrayLike, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+        """`for index in range(stop): carry = body(index, carry)`."""
+
+        def advance(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
+            index, carry = state
+            return index + 1, body(index, carry)
+
+        _, carry = self.repeat(lambda state: state[0] < stop, advance, (jnp.int64(0), carry))
+        return carry
+
+    def count(self, stop: ArrayLike) -> Callable[[Callable[[Array], None]], None]:
         """Decorates the body of `for index in range(stop)`."""
-
-        def run(body: Callable[[Array], None]) -> None:
-            def advance(index: Array) -> Array:
-                body(index)
-                return index + 1
-
-            self.repeat(lambda index: index < stop, advance, jnp.int64(0))
-
-        return run
+        return lambda body: self.fold(stop, lambda index, _: body(index), None)
 
     def read(self, array: Shaped[ArrayLike, "rows ..."], index: ArrayLike) -> Array:
         """One row of an array that the program does not change."""
         return self.access(_read, array, index)
 
     def access(self, operation: Callable[[Array, Array], Any], array: ArrayLike, index: ArrayLike) -> Any:
+        """`operation(array, index)`, ordered after every earlier access to an array."""
         self.cells[self.order], result = in_order(self.cells[self.order], operation, array, jnp.int64(index))
         return result
 
-    @staticmethod
-    def _lanes(condition: Array, active: Array | None) -> tuple[Array | None, Array]:
-        """The lanes that take a branch, and whether to take it."""
-        if active is None:
-            return None, condition
-        return active & condition, eqxi.unvmap_any(active & condition)
-
-    def _trace(self, body: Callable[[], Any], cells: list[Array], lanes: Array | None) -> tuple[list[Array], Any]:
+    def _trace(self, body: Callable[[], Any], cells: list[Array], lanes: Array | None) -> _Traced:
         outer = self.cells, self.active, self.nested
         self.cells, self.active, self.nested = list(cells), lanes, True
         result = body()
         inner = self.cells
         self.cells, self.active, self.nested = outer
-        return inner, result
+        return _Traced(inner, result)
 
 
 class Register:
-    """A small value that a `Part` reads and assigns as an attribute."""
+    """A scalar variable of a program, which a `Part` reads and assigns as an attribute."""
 
-    def __init__(self, initial: float) -> None:
+    def __init__(self, initial: int | float) -> None:
         self.initial = initial
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -126,7 +136,7 @@ class Register:
 
 
 class Part:
-    """A piece of a program. Its `Register` attributes get their cells when it is made, which must be outside loops."""
+    """A component of a program, whose `Register` attributes are its state. It must be made outside any loop."""
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
@@ -147,6 +157,7 @@ class Memory:
         return self.machine.cells[self.cell]
 
     def row_of(self, index: ArrayLike) -> ArrayLike:
+        """Where an index lies in `array`."""
         return index
 
     def __getitem__(self, index: ArrayLike) -> Array:
@@ -163,6 +174,12 @@ class Memory:
         written = lax.dynamic_update_index_in_dim(self.array, value, row, 0, allow_negative_indices=False)
         self.machine.cells[self.cell] = written
         self[index]
+
+
+def _branch(condition: Array, active: Array | None) -> _Branch:
+    if active is None:
+        return _Branch(None, condition)
+    return _Branch(active & condition, eqxi.unvmap_any(active & condition))
 
 
 def _read(array: Array, index: Array) -> Array:

@@ -1,4 +1,7 @@
-"""What XLA's CPU compiler must be told to make an event loop fast. Other compilers ignore the marks."""
+"""Annotations that make XLA's CPU compiler turn an event loop into fast code. Other compilers ignore them.
+
+They are XLA internals, which is why the project bounds JAX's version. A test looks for copies in the compiled loop.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +17,7 @@ State = TypeVar("State")
 
 
 def in_order(token: Array, operation: Callable[..., Any], *arguments: ArrayLike) -> tuple[Array, Any]:
-    """A new zero token and `operation(*arguments)`, from a call that nothing is fused or moved across.
+    """Run `operation(*arguments)` in a call that nothing is fused or moved across. Returns a new token and the result.
 
     Chaining accesses through the token matters too: newer versions give up on compiling a loop as one function if
     two of its operations on large arrays could run at once.

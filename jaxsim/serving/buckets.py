@@ -8,15 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsim.event_loop import next_power_of_two
 from jaxsim.workload import PrefixTree, Workload
 
 Tree = TypeVar("Tree")
 
+_SMALLEST_BUCKET, _LARGEST_COARSE_BUCKET = 512, 4096
+_SMALL_TREE_NODES = 2**20
+
 
 def bucket(size: int) -> int:
-    """Powers of two from 512 to 4,096, then four sizes to each doubling."""
-    power = max(1 << (size - 1).bit_length(), 512)
-    spacing = power if power <= 4096 else power // 8
+    """Round a size up to one that is compiled for: powers of two from 512 to 4,096, then four to each doubling."""
+    power = max(next_power_of_two(size), _SMALLEST_BUCKET)
+    spacing = power if power <= _LARGEST_COARSE_BUCKET else power // 8
     return -(-size // spacing) * spacing
 
 
@@ -32,7 +36,7 @@ def resized(arrays: Tree, rows: int) -> Tree:
 
 
 def padded_in_send_order(workload: Workload, with_prefixes: bool) -> Workload:
-    """Padding requests have no tokens, so they are never served."""
+    """The workload sorted by arrival and padded to a bucket. The padding has no tokens, so it is never served."""
     tree, order = workload.prefixes if with_prefixes else None, workload.send_order
     columns = workload.arrival_s, workload.prompt_tokens, workload.output_tokens, tree and tree.leaf
     if order is not None:
@@ -40,8 +44,8 @@ def padded_in_send_order(workload: Workload, with_prefixes: bool) -> Workload:
     arrival_s, prompt_tokens, output_tokens, leaf = resized(columns, bucket(len(workload)))
     if tree is not None:
         nodes = bucket(len(tree.parent))
-        if nodes < 2**20:  # Fewer sizes still, while memory is no concern.
-            nodes = 1 << (nodes - 1).bit_length()
+        if nodes < _SMALL_TREE_NODES:  # Fewer sizes still, while memory is no concern.
+            nodes = next_power_of_two(nodes)
         parent, end_tokens = resized((tree.parent, tree.end_tokens), nodes)
         tree = PrefixTree(parent, end_tokens, leaf)
     return replace(

@@ -1,31 +1,63 @@
-"""What the event loop is given: pools of alike engines, with their costs already reduced to tables."""
+"""The event loop's input: pools of identical engine cores, with their costs already reduced to tables."""
 
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, Protocol, get_args, runtime_checkable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxsim.errors import InputError
+from jaxsim.event_loop import next_power_of_two
 from jaxsim.module import Module
-from jaxsim.serving.scheduler import MAX_NUM_SEQS, Scheduler
+from jaxsim.serving.scheduler import MAX_NUM_SEQS, Requirement, Scheduler, Whole
 from jaxsim.specs.names import suggest
-from jaxsim.step import StepCost
+from jaxsim.step import Batch
 
 Policy = Literal["round-robin", "load", "prefix-aware"]
 POLICIES: tuple[Policy, ...] = get_args(Policy)
 MAX_RANKS = 16_384
-_SLOTS_FOR_ANY_POOL = 2**17
+_LEAST_PADDED_COUNT = 8  # Of engine cores or of ranks, if there are several.
+_LEAST_SLOTS_PER_RANK, _LEAST_SLOTS_PER_POOL = 1024, 2**17
 _LONGEST_S = 1e12
 
 
-class Router(Module):
-    """Chooses the rank for each request. A rank's load is vLLM's score, 4 x waiting + running."""
+@runtime_checkable
+class StepTimes(Protocol):
+    """What the event loop asks of a `StepCost`. Any pytree that answers it will do."""
 
-    policy: Policy = eqx.field(static=True, default="load")
-    load_weight_tokens: float | Float[Array, ""] = 256.0  # Prefix-aware: the uncached tokens that one load is worth.
-    snapshot_s: float | Float[Array, ""] = 0.1  # How often it learns of admissions and finishes.
+    @property
+    def front_end_s(self) -> ArrayLike:
+        """The time that the API server adds to each request."""
+
+    @property
+    def front_end_token_s(self) -> ArrayLike:
+        """The time to tokenise one prompt token."""
+
+    def chunk_s(self, tokens: Array, cached: Array) -> Array:
+        """The attention time of a prefill chunk of `tokens`, after `cached` earlier ones."""
+
+    def step_s(self, batch: Batch) -> Array:
+        """A step's duration. Without chunks, it must be affine in the batch's contexts."""
+
+    def stages_s(self, batch: Batch, stages: int) -> Array:
+        """The same for each stage of a pipeline."""
+
+
+class Router(Module):
+    """How a pool chooses the rank for each request. A rank's load is vLLM's score, 4 x waiting + running.
+
+    Attributes:
+        policy: "round-robin", "load" (the default) or "prefix-aware".
+        load_weight_tokens: For "prefix-aware", how many uncached prompt tokens weigh as much as one unit of load. By
+            default 256.
+        snapshot_s: The seconds between its updates on admissions and finishes. By default 0.1.
+    """
+
+    policy: str = eqx.field(static=True, default="load")
+    load_weight_tokens: float | int | Float[Array | np.ndarray, "..."] = 256.0
+    snapshot_s: float | int | Float[Array | np.ndarray, "..."] = 0.1
 
     def __check_init__(self) -> None:
         if self.policy not in POLICIES:
@@ -33,84 +65,92 @@ class Router(Module):
 
 
 class PaddedSizes(NamedTuple):
-    """The sizes that are compiled for. Pools with the same ones share a compilation, and can share a `vmap` axis."""
+    """The sizes that a pool is compiled for. Pools with the same ones share a compilation, and a `vmap` axis."""
 
     engines: int = 1
     ranks: int = 1
     sequences: int = MAX_NUM_SEQS
 
 
-def padded_sizes_for(engines: int, ranks: int, max_num_seqs: int = 1024) -> PaddedSizes:
-    engines, ranks = (1 if count == 1 else max(8, _power_of_two(count)) for count in (engines, ranks))
-    sequences = max(_SLOTS_FOR_ANY_POOL // (engines * ranks), _power_of_two(max(max_num_seqs, 1024)))
-    return PaddedSizes(engines, ranks, min(sequences, MAX_NUM_SEQS))
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+def padded_sizes_for(engines: int, ranks: int, max_num_seqs: int = _LEAST_SLOTS_PER_RANK) -> PaddedSizes:
+    """Round a pool's sizes up, so that few different ones are compiled for."""
+    engines, ranks = (1 if n == 1 else max(_LEAST_PADDED_COUNT, next_power_of_two(n)) for n in (engines, ranks))
+    slots = max(next_power_of_two(max_num_seqs), _LEAST_SLOTS_PER_RANK, _LEAST_SLOTS_PER_POOL // (engines * ranks))
+    return PaddedSizes(engines, ranks, min(slots, MAX_NUM_SEQS))
 
 
 class Pool(Module):
-    """Independent engines. Each has ranks that step together, and each rank its own scheduler, KV and prefix cache.
+    """Identical, independent engine cores behind a router.
 
-    A dense model's data-parallel ranks are independent, so they count as engines.
+    Attributes:
+        cost: The duration of a step.
+        scheduler: The settings of every rank's scheduler.
+        engines: How many engine cores. A dense model's data-parallel ranks are independent, so each counts as one.
+        ranks: The ranks of each core, which step together. Each has its own scheduler and KV cache.
+        router: Chooses among all the pool's ranks, which are numbered `core * ranks + rank`.
+        stages: The pipeline stages of each core.
+        padded: The sizes to compile for, from `padded_sizes_for`.
     """
 
-    cost: StepCost
+    cost: StepTimes
     scheduler: Scheduler
-    engines: int | Int[Array, ""] = 1
-    ranks: int | Int[Array, ""] = 1
+    engines: Whole = 1
+    ranks: Whole = 1
     router: Router = Router()
     stages: int = eqx.field(static=True, default=1)
     padded: PaddedSizes = eqx.field(static=True, default=PaddedSizes())
 
     @property
     def most_ranks(self) -> int:
+        """The ranks that it is compiled for, over all its cores."""
         return self.padded.engines * self.padded.ranks
 
     @property
     def is_lockstep(self) -> bool:
+        """Whether a core has several ranks."""
         return self.padded.ranks > 1
 
-    def rules(self, requests: int) -> list[tuple[bool | Bool[Array, ""], str]]:
-        """What must hold for the loop to run, each with the remedy if it does not."""
-        padded, router, seqs = self.padded, self.router, self.scheduler.max_num_seqs
+    def requirements(self, requests: int) -> list[Requirement]:
+        """What must hold for the loop to run, besides the scheduler's requirements."""
+        padded, scheduler, policy = self.padded, self.scheduler, self.scheduler.policy
         fits = (self.engines >= 1) & (self.engines <= padded.engines) & (self.ranks >= 1) & (self.ranks <= padded.ranks)
         return [
-            *self.scheduler.rules(),
-            (self.most_ranks <= MAX_RANKS, f"A pool can have at most {MAX_RANKS:,} replicas and data-parallel ranks."),
-            (
+            Requirement(
+                self.most_ranks <= MAX_RANKS, f"A pool can have at most {MAX_RANKS:,} replicas and data-parallel ranks."
+            ),
+            Requirement(
                 fits & ((self.ranks > 1) == self.is_lockstep),
                 "The pool's engines and ranks do not suit its padded sizes.",
             ),
-            (
-                (seqs <= padded.sequences) | (requests <= padded.sequences),
+            Requirement(
+                (scheduler.max_num_seqs <= padded.sequences) | (requests <= padded.sequences),
                 f"These ranks were compiled for a max_num_seqs of at most {padded.sequences:,}. Give it to deploy().",
             ),
-            (router.load_weight_tokens > 0, "The router's load weight must be above 0."),
-            (router.snapshot_s >= 0, "The router's snapshot interval must be at least 0."),
+            Requirement(
+                policy.mixes_prefills_and_decodes or self.stages == 1 or scheduler.async_scheduling,
+                f"The policy {policy.name} is modelled in a pipeline only with async scheduling. Turn that on.",
+            ),
+            Requirement(self.router.load_weight_tokens > 0, "The router's load weight must be above 0."),
+            Requirement(self.router.snapshot_s >= 0, "The router's snapshot interval must be at least 0."),
         ]
 
 
 class KvTransfer(Module):
-    """Pulling a prompt's KV, from each rank of the prefill pool to each of the decode pool.
+    """The cost of pulling a prompt's KV from a rank of the prefill pool to one of the decode pool.
 
-    A rank's links carry one transfer at a time, for `tokens` times its seconds per token. A side of length 1 stands
-    for all of that pool's ranks, which are numbered `engine * ranks + rank`.
+    Attributes:
+        latency_s: The seconds that are added to each transfer.
+        source_s_per_token: The seconds for which each token occupies the prefill rank's links.
+        destination_s_per_token: The same for the decode rank's.
     """
 
-    latency_s: Float[ArrayLike, "#sources #destinations"]
-    source_s_per_token: Float[ArrayLike, "#sources #destinations"]
-    destination_s_per_token: Float[ArrayLike, "#sources #destinations"]
-
-    def table(self) -> Float[Array, "#sources #destinations 3"]:
-        return jnp.stack(
-            jnp.broadcast_arrays(self.latency_s, self.source_s_per_token, self.destination_s_per_token), -1
-        )
+    latency_s: Float[ArrayLike, "..."]
+    source_s_per_token: Float[ArrayLike, "..."]
+    destination_s_per_token: Float[ArrayLike, "..."]
 
 
 class Cluster(Module):
-    """One pool, or a prefill pool and a decode pool with the transfer between them."""
+    """One pool, or a prefill pool and a decode pool with the KV transfer between them."""
 
     pools: tuple[Pool, ...]
     transfer: KvTransfer | None = None
@@ -121,7 +161,9 @@ class Cluster(Module):
         return len(self.pools) == self.pools[0].most_ranks == self.pools[0].stages == 1
 
     def is_valid(self, requests: int) -> Bool[Array, ""]:
-        """For settings and costs that were traced, and so could not be refused."""
+        """Whether the settings and costs can be run. It is for those that were traced, and so could not be refused."""
         times_s = jax.tree.leaves(([pool.cost for pool in self.pools], self.transfer))
-        holds = [holds for pool in self.pools for holds, _ in pool.rules(requests)]
-        return jnp.all(jnp.array([*holds, *(jnp.all(jnp.abs(time_s) < _LONGEST_S) for time_s in times_s)]))
+        checks = [jnp.all(jnp.abs(time_s) < _LONGEST_S) for time_s in times_s]
+        for pool in self.pools:
+            checks += [jnp.asarray(each.holds) for each in pool.scheduler.requirements() + pool.requirements(requests)]
+        return jnp.all(jnp.array(checks))

@@ -1,28 +1,33 @@
-"""One exact run of a cluster, and its statistics."""
+"""A cluster with its workload: one exact run, and its statistics."""
 
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxsim.event_loop import launch
 from jaxsim.serving.cluster import Cluster
-from jaxsim.serving.engine import Run, run_cluster
+from jaxsim.serving.engine_core import Run, run_cluster
+from jaxsim.serving.engine_core.recorder import Recording
 from jaxsim.serving.scheduler import Failure
-from jaxsim.serving.statistics import Slo, Spread, Summary, Times, gap_spread, ratio, summarise
+from jaxsim.serving.statistics import Slo, Spread, Summary, Times, itl_spread, ratio, summarise
 from jaxsim.workload import Column, Workload
 
 
 class Experiment(NamedTuple):
+    """All the inputs of a run, as one pytree to differentiate by."""
+
     cluster: Cluster
     workload: Workload  # Padded, and in order of arrival.
-    requests: Int[Array, ""]  # Before the padding.
+    requests: Int[Array | np.ndarray, ""]  # How many there were before the padding.
     slo: Slo | None
 
     @property
     def failure(self) -> Int[Array, " n"]:
+        """Each request's `Failure`."""
         # A traced rate cannot be checked beforehand, and an optimiser may well try one that is not positive.
         arrival_s = jnp.asarray(self.workload.arrival_s)
         in_order = jnp.isfinite(arrival_s) & (arrival_s >= jnp.concatenate([arrival_s[:1], arrival_s[:-1]]))
@@ -39,10 +44,11 @@ class Experiment(NamedTuple):
     def served(self) -> Bool[Array, " n"]:
         return self.failure == Failure.NONE
 
-    def run(self, log_rows: int = 0) -> Run:
-        return _run(log_rows, self.cluster, self.workload, self.requests, self.served)
+    def run(self, recording: Recording) -> Run:
+        """Run the event loop. It has no derivative."""
+        return _run(recording, self.cluster, self.workload, self.requests, self.served)
 
-    def summary(self, times: Times, itl: Spread, slo: Slo | None) -> Summary:
+    def timing_summary(self, times: Times, itl: Spread, slo: Slo | None) -> Summary:
         """The statistics that change smoothly with costs and arrival times."""
         summary = summarise(times, itl, slo, self.served, self.workload.prompt_tokens, self.workload.output_tokens)
         if slo is not None:
@@ -50,6 +56,7 @@ class Experiment(NamedTuple):
         return summary
 
     def cache_summary(self, run: Run) -> Summary:
+        """The statistics of the KV cache."""
         usage = [
             ratio(jnp.max(use.peak_blocks), pool.scheduler.num_gpu_blocks - 1)
             for pool, use in zip(self.cluster.pools, run.pools, strict=True)
@@ -59,7 +66,8 @@ class Experiment(NamedTuple):
             "peak_kv_cache_usage": jnp.max(jnp.array(usage)),
         }
 
-    def counts(self, run: Run) -> Summary:
+    def totals(self, run: Run) -> Summary:
+        """The statistics that are whole numbers."""
         return {
             "completed": jnp.sum(self.served),
             "failed": self.requests - jnp.sum(self.served),
@@ -68,8 +76,9 @@ class Experiment(NamedTuple):
             "preemptions": jnp.sum(run.preemptions),
         }
 
-    def measure(self, run: Run) -> Summary:
-        return self.summary(times_of(run), gap_spread(run.gaps), self.slo) | self.cache_summary(run)
+    def summary(self, run: Run) -> Summary:
+        """All the statistics that are floats."""
+        return self.timing_summary(times_of(run), itl_spread(run.itl), self.slo) | self.cache_summary(run)
 
     def front_end_s(self) -> Float[Array, " n"]:
         """The time that each request spends in front ends, without waiting for the tokeniser."""
@@ -81,9 +90,9 @@ class Experiment(NamedTuple):
         return jnp.sum(self.served * jnp.int64(tokens))
 
 
-@partial(jax.jit, static_argnums=0)  # So that the engine is traced once, however many runs a derivative takes.
-def _run(log_rows: int, *arguments: Any) -> Run:
-    return launch(partial(run_cluster, log_rows=log_rows), *arguments)
+@partial(jax.jit, static_argnums=0)  # So that the loop is traced once, however many runs a derivative takes.
+def _run(recording: Recording, *arguments: Any) -> Run:
+    return launch(partial(run_cluster, recording=recording), *arguments)
 
 
 def times_of(run: Run) -> Times:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxsim.event_loop import next_power_of_two
 from jaxsim.serving.buckets import bucket
 from jaxsim.serving.cluster import Cluster
 from jaxsim.serving.deployment import Deployment
@@ -24,11 +25,18 @@ _FULL_BATCHES = 4  # A load that fills the batches this often shows the throughp
 
 
 class Saturation(NamedTuple):
-    """Rates are requests a second, and leave out those that fail."""
+    """The rate of a run's load, beside the rate that the deployment can sustain. Failed requests count in neither.
 
-    offered_rate: float | None  # None for a closed loop, which sets its own, and for requests sent all at once.
-    sustainable_rate: float | None  # None then too, and where a short load is plainly far below it.
-    overloaded: bool  # Whether the queue grows for as long as the load lasts.
+    Attributes:
+        offered_rate: The load's requests per second. None for a closed loop, and for requests sent all at once.
+        sustainable_rate: The most requests per second that the deployment completes. None if `offered_rate` is, and
+            where a short load is plainly far below it.
+        overloaded: Whether the queue grows for as long as the load lasts.
+    """
+
+    offered_rate: float | None
+    sustainable_rate: float | None
+    overloaded: bool
 
     @property
     def utilization(self) -> float:
@@ -37,15 +45,22 @@ class Saturation(NamedTuple):
 
 
 def saturation(deployment: Deployment | Disaggregated, result: Result) -> Saturation:
-    """The rate of a run's load, beside the rate that the deployment can sustain. Call it outside `jit`.
+    """Find the rate that a deployment can sustain, and whether a run is overloaded.
 
-    `result` is what `simulate` gave for `deployment`. The second rate takes one or two more simulations, with all the
-    requests sent at once.
+    It takes one or two more simulations, with all the requests sent at once. Call it outside `jit`.
+
+    Args:
+        deployment: From `deploy` or `disaggregate`.
+        result: What `simulate` gave for it.
+
+    Returns:
+        The offered and the sustainable rate, and the verdict.
     """
     workload, summary = result.workload, result.summary
     if workload is None or not (offered := offered_rate(workload, int(summary["completed"]))):
         return Saturation(None, None, False)
-    cluster, load = tables_of(deployment)[0], sample_of(workload)
+    cluster, _ = tables_of(deployment)
+    load = sample_of(workload)
     needed = copies_to_fill(cluster, load)
     # A load too short to fill the batches understates the rate, and a longer one may have to be compiled for.
     copies = min(needed, bucket(len(load)) // len(load))
@@ -59,7 +74,7 @@ def saturation(deployment: Deployment | Disaggregated, result: Result) -> Satura
 
 
 def offered_rate(workload: Workload, served: int) -> float | None:
-    """Of the `served` requests, over the time that the load takes to send."""
+    """The `served` requests per second of the time that the load takes to send, or None if it has no rate."""
     span_s = float(np.ptp(np.asarray(workload.arrival_s)))
     if workload.max_concurrency or not span_s or served < 2:
         return None
@@ -67,7 +82,10 @@ def offered_rate(workload: Workload, served: int) -> float | None:
 
 
 def is_behind(throughput: float, offered: float) -> bool:
-    """Only such a run can be overloaded. So can any that is short, since its last requests take time to finish."""
+    """Whether a run completed requests more slowly than they were sent.
+
+    An overloaded run does. So does any short one, since its last requests take time to finish.
+    """
     return throughput < _KEPT_UP * offered
 
 
@@ -88,11 +106,11 @@ def copies_to_fill(cluster: Cluster, workload: Workload) -> int:
             nodes = pool.most_ranks * len(workload.prefixes.parent)
             most = min(most, len(workload) * (MAX_CACHED_PREFIXES // nodes))
     wanted = math.ceil(_FULL_BATCHES * running / len(workload))
-    return max(min(1 << (wanted - 1).bit_length(), most // len(workload)), 1)
+    return max(min(next_power_of_two(wanted), most // len(workload)), 1)
 
 
 def at_once(workload: Workload, copies: int) -> Workload:
-    """The requests so many times over, all sent at the start, in their own order."""
+    """The requests repeated `copies` times, all sent at the start in their own order."""
     if copies == 1:
         return replace(workload, arrival_s=np.zeros(len(workload)))
     order = np.arange(len(workload)) if workload.send_order is None else np.asarray(workload.send_order)
@@ -125,7 +143,7 @@ def latency_factors(
 ) -> dict[str, list[float]]:
     """What each statistic of latency is multiplied by, if everything takes each of `slowdowns` times as long.
 
-    A slower server under one load is the same server under a faster load, seen on a stretched clock.
+    A slower server under one load is the same server under a faster load, seen on a slower clock.
     """
     assert result.workload is not None
     load = sample_of(result.workload)

@@ -1,15 +1,18 @@
-"""The settings of vLLM's scheduler, and what follows from them alone."""
+"""The settings of an engine's scheduler, and what follows from them alone."""
 
+from collections.abc import Iterable
 from enum import IntEnum
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.core import Tracer
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxsim.costs.numbers import library
-from jaxsim.errors import InputError
+from jaxsim.errors import InputError, check_type
 from jaxsim.module import Module
 from jaxsim.serving.schedulers import Fcfs, SchedulingPolicy
 from jaxsim.step.cost import LARGEST_GRAPH_TOKENS
@@ -18,77 +21,130 @@ from jaxsim.workload import Column
 MAX_LIMIT = 2**31 - 1
 MAX_NUM_SEQS = 16_384
 MAX_BLOCK_SIZE = 1_024
+_LIMITS = ("max_num_seqs", "max_num_batched_tokens", "num_gpu_blocks", "max_model_len", "long_prefill_token_threshold")
+
+# A setting may be a Python value, or an array on the host or a device. Arrays may be stacked, for `vmap`.
+Whole = int | np.integer | Int[Array | np.ndarray, "..."]
+Switch = bool | np.bool_ | Bool[Array | np.ndarray, "..."]
 
 
 class Failure(IntEnum):
-    """Why a request was not served."""
+    """Why a request was not served, as `Result.failure` gives it.
+
+    Attributes:
+        NONE: It was served.
+        EMPTY: Its prompt or its output has no tokens.
+        TOO_LONG: Its prompt and output together exceed `max_model_len`.
+        EXCEEDS_KV: It would not fit in the KV cache even alone.
+        INVALID_SETTINGS: The engine would not start, or a cost or an arrival time is invalid. This happens only under
+            a JAX transformation, where settings cannot be refused beforehand.
+    """
 
     NONE = 0
     EMPTY = 1
     TOO_LONG = 2
     EXCEEDS_KV = 3
-    INVALID_SETTINGS = 4  # Only under a transformation, where settings cannot be checked beforehand.
+    INVALID_SETTINGS = 4
 
     @property
     def reason(self) -> str:
+        """Its name in tables, such as "too_long". That of `NONE` is empty."""
         return self.name.lower() if self else ""
 
 
-class Scheduler(Module):
-    """`vllm serve`'s flags, and how the model uses KV. Limits can sit on a `vmap` axis; a static field recompiles."""
+class Requirement(NamedTuple):
+    """A condition on settings, and the message for when it does not hold."""
 
-    max_num_seqs: int | Int[Array, ""]
-    max_num_batched_tokens: int | Int[Array, ""]
-    num_gpu_blocks: int | Int[Array, ""]  # One of them is a placeholder.
-    max_model_len: int | Int[Array, ""]
-    long_prefill_token_threshold: int | Int[Array, ""] | None = None
-    enable_chunked_prefill: bool | Bool[Array, ""] = True
-    enforce_eager: bool | Bool[Array, ""] = False
-    sliding_window: int | Int[Array, ""] = 0  # The model's, in tokens.
-    sliding_layers: int | Int[Array, ""] = 0
-    full_layers: int | Int[Array, ""] = 1
+    holds: Switch
+    remedy: str
+
+
+def refuse_unmet(requirements: Iterable[Requirement]) -> None:
+    """Raise an `InputError` for the first requirement that is known not to hold. A traced one is not known."""
+    for holds, remedy in requirements:
+        if not isinstance(holds, Tracer) and not holds:
+            raise InputError(remedy)
+
+
+class Scheduler(Module):
+    """The scheduler's flags of `vllm serve`, and how the model uses the KV cache.
+
+    The last four are static, so that each value compiles a loop of its own. The others can sit on a `vmap` axis.
+
+    Attributes:
+        max_num_seqs: The most requests that run at once.
+        max_num_batched_tokens: The most tokens in one step.
+        num_gpu_blocks: The KV blocks of one rank. One of them is a placeholder, as in vLLM.
+        max_model_len: The most tokens in a request's prompt and output together.
+        long_prefill_token_threshold: The most prompt tokens of one request in one step. By default, no limit.
+        enable_chunked_prefill: Whether a prompt may be split over several steps. True by default.
+        enforce_eager: Whether to run without CUDA graphs. False by default.
+        sliding_window: The model's, in tokens. By default 0, for none.
+        sliding_layers: How many of the model's layers have that window. By default 0.
+        full_layers: How many attend to the whole context. By default 1.
+        block_size: The tokens in a KV block. By default 16.
+        enable_prefix_caching: Whether requests reuse the KV of earlier prompts. True by default.
+        async_scheduling: Whether each step is planned while the one before it runs. True by default.
+        policy: Chooses whom to admit and whom to preempt. By default first come, first served.
+    """
+
+    max_num_seqs: Whole
+    max_num_batched_tokens: Whole
+    num_gpu_blocks: Whole
+    max_model_len: Whole
+    long_prefill_token_threshold: Whole | None = None
+    enable_chunked_prefill: Switch = True
+    enforce_eager: Switch = False
+    sliding_window: Whole = 0
+    sliding_layers: Whole = 0
+    full_layers: Whole = 1
     block_size: int = eqx.field(static=True, default=16)
     enable_prefix_caching: bool = eqx.field(static=True, default=True)
     async_scheduling: bool = eqx.field(static=True, default=True)
     policy: SchedulingPolicy = eqx.field(static=True, default=Fcfs())
 
+    @property
+    def is_fcfs(self) -> bool:
+        """Whether the policy is exactly vLLM's default, for which the loop and the derivative have short cuts."""
+        return self.policy == Fcfs()
+
     def check(self) -> None:
-        """Refuse settings that vLLM would not start with, as far as their values are known."""
-        limits = (
-            "max_num_seqs",
-            "max_num_batched_tokens",
-            "num_gpu_blocks",
-            "max_model_len",
-            "long_prefill_token_threshold",
-        )
-        for name in limits:
+        """Refuse settings that the engine would not start with, as far as their values are known."""
+        check_type("The scheduling policy", self.policy, SchedulingPolicy)
+        for name in _LIMITS:
             value = getattr(self, name)
             if isinstance(value, int) and abs(value) > MAX_LIMIT:
                 raise InputError(f"{name} is {value:,}; give a whole number from 1 to {MAX_LIMIT:,}.")
             if value is not None and not jnp.issubdtype(jnp.result_type(value), jnp.integer):
                 raise InputError(f"{name} must be a whole number. It has no derivative, but it can be vmapped.")
-        for holds, remedy in self.rules():
-            if not isinstance(holds, Tracer) and not holds:
-                raise InputError(remedy)
+        refuse_unmet(self.requirements())
 
-    def rules(self) -> list[tuple[bool | Bool[Array, ""], str]]:
-        """What must hold for the engine to start, each with the remedy if it does not."""
+    def requirements(self) -> list[Requirement]:
+        """What must hold for the engine to start."""
         seqs, budget, threshold = self.max_num_seqs, self.max_num_batched_tokens, self.long_prefill_token_threshold
         return [
-            ((seqs >= 1) & (seqs <= MAX_NUM_SEQS), f"max_num_seqs must be from 1 to {MAX_NUM_SEQS:,}."),
-            (budget >= seqs, "max_num_batched_tokens must be at least max_num_seqs; raise one or lower the other."),
-            (self.num_gpu_blocks >= 2, "The KV cache needs at least 2 blocks, since one is a placeholder."),
-            (self.max_model_len >= 2, "max_model_len must be at least 2."),
-            (1 <= self.block_size <= MAX_BLOCK_SIZE, f"block_size must be from 1 to {MAX_BLOCK_SIZE:,}."),
-            (threshold is None or threshold >= 1, "long_prefill_token_threshold must be positive, or left off."),
-            (
+            Requirement((seqs >= 1) & (seqs <= MAX_NUM_SEQS), f"max_num_seqs must be from 1 to {MAX_NUM_SEQS:,}."),
+            Requirement(
+                budget >= seqs, "max_num_batched_tokens must be at least max_num_seqs; raise one or lower the other."
+            ),
+            Requirement(self.num_gpu_blocks >= 2, "The KV cache needs at least 2 blocks, since one is a placeholder."),
+            Requirement(self.max_model_len >= 2, "max_model_len must be at least 2."),
+            Requirement(1 <= self.block_size <= MAX_BLOCK_SIZE, f"block_size must be from 1 to {MAX_BLOCK_SIZE:,}."),
+            Requirement(
+                threshold is None or threshold >= 1, "long_prefill_token_threshold must be positive, or left off."
+            ),
+            Requirement(
+                threshold is None or self.is_fcfs,
+                f"long_prefill_token_threshold is not modelled with the policy {self.policy.name}. Leave it off.",
+            ),
+            Requirement(
                 self.enable_chunked_prefill | (budget >= self.max_model_len),
                 "Without chunked prefill, max_num_batched_tokens must be at least max_model_len.",
             ),
         ]
 
     def failures(self, prompt_tokens: Int[Column, " n"], output_tokens: Int[Column, " n"]) -> Int[Array, " n"]:
-        """The `Failure` of each request: those that could never finish are turned away when they are sent."""
+        """The `Failure` of each request. One that could never finish is rejected when it is sent."""
         tokens = jnp.int64(prompt_tokens) + output_tokens
         causes = {
             Failure.EMPTY: (prompt_tokens < 1) | (output_tokens < 1),
@@ -101,22 +157,24 @@ class Scheduler(Module):
         return failure
 
     def usable_blocks(self) -> Int[Array, ""]:
-        """The pool, in blocks of the full-attention layers alone. Without sliding layers, those are whole blocks."""
+        """The KV cache's size, in blocks of the full-attention layers alone, which is all without sliding layers."""
         return jnp.int64((self.num_gpu_blocks - 1) * (1 + self._sliding_per_full_layer()))
 
     def window_blocks(self, final_context: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
-        """What a request's sliding layers hold at most, in the same unit. It is set aside at admission."""
+        """The most that a request's sliding layers hold, in the same unit. It is set aside at admission."""
         blocks = self.blocks_for(jnp.minimum(final_context, self.sliding_window + self.block_size))
         return jnp.ceil(blocks * self._sliding_per_full_layer() - 1e-9).astype(jnp.int64)
 
     def _sliding_per_full_layer(self) -> Float[Array, ""]:
         # Where every layer slides, a vanishing part of one stands for the full layers, so the unit still exists.
-        return self.sliding_layers / jnp.maximum(self.full_layers, self.sliding_layers / 2**16)
+        return jnp.divide(self.sliding_layers, jnp.maximum(self.full_layers, self.sliding_layers / 2**16))
 
     def full_blocks(self, tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+        """The blocks that `tokens` fill completely."""
         return lax.div(tokens, jnp.int64(self.block_size))
 
     def blocks_for(self, tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+        """The blocks that it takes to hold `tokens`."""
         return self.full_blocks(tokens + (self.block_size - 1))
 
     def padded_tokens(self, tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
@@ -124,15 +182,17 @@ class Scheduler(Module):
         return jnp.where(self.has_graph(tokens), _graph_tokens(tokens), tokens)
 
     def has_graph(self, tokens: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
+        """Whether a CUDA graph is captured that is large enough for a step of `tokens`."""
         return _graph_tokens(tokens) <= self.largest_graph()
 
-    def largest_graph(self) -> Int[Array, ""]:
-        """Its tokens, or -1 without any."""
+    def largest_graph(self) -> Int[ArrayLike, ""]:
+        """The most tokens for which a CUDA graph is captured, or -1 if none is."""
         numbers = library(self)
         largest = numbers.minimum(2 * self.max_num_seqs, self.max_num_batched_tokens)
         return numbers.where(self.enforce_eager, -1, numbers.minimum(largest, LARGEST_GRAPH_TOKENS))
 
 
 def _graph_tokens(tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+    """The next of vLLM's capture sizes: 1, 2, 4, multiples of 8 up to 248, then multiples of 16."""
     spacing = jnp.where(tokens > 248, 16, jnp.where(tokens > 4, 8, jnp.where(tokens > 2, 4, 1)))
     return (tokens + spacing - 1) & -spacing

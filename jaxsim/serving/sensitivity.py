@@ -8,21 +8,19 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from jaxsim.costs import Calibration
 from jaxsim.costs.calibration import REGIME_FIELDS
 from jaxsim.event_loop import on_chosen_device
 from jaxsim.programs import KeptJit
-from jaxsim.serving.buckets import bucket
 from jaxsim.serving.deployment import Deployment
-from jaxsim.serving.derivative import Outcome, log_rows_for, outcome
+from jaxsim.serving.derivative import Derivative, Outcome, derivative_for, outcome_of, stacked_jvp
 from jaxsim.serving.disaggregation import Disaggregated
 from jaxsim.serving.experiment import Experiment
 from jaxsim.serving.operating_cost import OperatingCost, operating_cost_summary
 from jaxsim.serving.result import Result
 from jaxsim.serving.serve import experiment_of, result_of
-from jaxsim.serving.simulation import check_arguments, finished
+from jaxsim.serving.simulation import check_arguments, with_operating_cost
 from jaxsim.serving.statistics import Slo, Summary
 from jaxsim.workload import Workload
 
@@ -30,24 +28,28 @@ _Deployed = TypeVar("_Deployed", bound=Deployment | Disaggregated)
 
 
 def inputs_of(deployment: Deployment | Disaggregated) -> list[str]:
-    """The inputs that can matter to this deployment's times."""
+    """The names of the inputs that can change this deployment's times."""
     pools = deployment.pools
-    talks = any(pool.shard.parallelism.gpus > 1 for pool in pools)
-    spans = len(pools) > 1 or any(pool.shard.parallelism.gpus > pool.fabric.hb_domain_size for pool in pools)
-    unused = [*REGIME_FIELDS] + ([] if any(pool.model.experts for pool in pools) else ["moe"])
-    unused += [] if talks else ["collective_latency", "collective_bandwidth"]
+    has_collectives = any(pool.shard.parallelism.gpus > 1 for pool in pools)
+    may_use_nics = len(pools) > 1 or any(pool.shard.parallelism.gpus > pool.fabric.hb_domain_size for pool in pools)
+    unused = list(REGIME_FIELDS)
+    if not any(pool.model.experts for pool in pools):
+        unused.append("moe")
+    if not has_collectives:
+        unused += ["collective_latency", "collective_bandwidth"]
     terms = (field.name for field in dataclasses.fields(Calibration) if field.name not in unused)
-    return [
-        "rate",
-        *(name for name in terms if any(getattr(pool.calibration, name) for pool in pools)),
-        *(["flops", "memory_bandwidth"] if all(pool.speeds for pool in pools) else []),
-        *(["hb_bandwidth", "hb_latency"] if talks or spans else []),
-        *(["nic_bandwidth", "nic_latency", "hb_domain_size"] if spans else []),
-    ]
+    inputs = ["rate", *(name for name in terms if any(getattr(pool.calibration, name) for pool in pools))]
+    if all(pool.speeds for pool in pools):
+        inputs += ["flops", "memory_bandwidth"]
+    if has_collectives or may_use_nics:
+        inputs += ["hb_bandwidth", "hb_latency"]
+    if may_use_nics:
+        inputs += ["nic_bandwidth", "nic_latency", "hb_domain_size"]
+    return inputs
 
 
-def scaled(deployment: _Deployed, workload: Workload, factors: dict[str, Array]) -> tuple[_Deployed, Workload]:
-    """Both, with each named input multiplied by its factor in every pool. `flops` stands for every precision's."""
+def scaled(deployment: _Deployed, workload: Workload, factors: dict[str, Any]) -> tuple[_Deployed, Workload]:
+    """Multiply each named input by its factor, in every pool. `flops` stands for every precision's."""
     pools = []
     for pool in deployment.pools:
         changes = {}
@@ -63,30 +65,44 @@ def scaled(deployment: _Deployed, workload: Workload, factors: dict[str, Array])
 def elasticities(
     deployment: Deployment | Disaggregated, workload: Workload, slo: Slo | None = None
 ) -> dict[str, dict[str, float]]:
-    """d log(statistic) / d log(input), by statistic and then by input. It is 0 where the statistic is 0 or infinite."""
-    return result_and_elasticities(deployment, workload, slo)[1]
+    """The percent change in each statistic of `simulate` for one percent more of each input.
+
+    The inputs are the arrival rate, the multipliers and times of the `Calibration`, the GPU's speeds and the network's
+    figures, as far as they can matter to this deployment. Call it outside `jit`.
+
+    Args:
+        deployment: From `deploy` or `disaggregate`.
+        workload: The requests.
+        slo: Limits on each request's latencies. With them, goodput is among the statistics. By default, none.
+
+    Returns:
+        d log(statistic) / d log(input), by statistic and then by input. It is 0 where the statistic is 0 or infinite.
+    """
+    _, elasticity = result_and_elasticities(deployment, workload, slo)
+    return elasticity
 
 
 def result_and_elasticities(
     deployment: Deployment | Disaggregated, workload: Workload, slo: Slo | None = None
 ) -> tuple[Result, dict[str, dict[str, float]]]:
-    """Both from one program, which spares compiling the engine for `simulate` as well."""
+    """What `simulate` and `elasticities` return, from one compiled program."""
     check_arguments(deployment, workload, slo)
-    cluster, inputs = deployment.cluster(), inputs_of(deployment)
-    given = experiment_of(cluster, workload, slo), deployment.upkeep()
+    cluster, operating_cost, inputs = deployment.cluster(), deployment.upkeep(), inputs_of(deployment)
+    tables = experiment_of(cluster, workload, slo), operating_cost
+    is_float = jax.tree.map(lambda leaf: jnp.result_type(leaf).kind == "f", tables)
 
-    def tables(factors: dict[str, Array]) -> Any:
+    def scaled_tables(factors: dict[str, Any]) -> Any:
         changed, load = scaled(deployment, workload, factors)
-        return eqx.filter((experiment_of(changed.cluster(), load, slo), changed.upkeep()), _is_float(given))
+        return eqx.filter((experiment_of(changed.cluster(), load, slo), changed.upkeep()), is_float)
 
-    changes = jax.vmap(lambda direction: jax.jvp(tables, (dict.fromkeys(inputs, 1.0),), (direction,))[1])(
-        dict(zip(inputs, np.eye(len(inputs)), strict=True))
-    )
-    log_rows = log_rows_for(cluster, workload)
-    slopes_of = on_chosen_device(_slopes)
-    run, values, slopes = slopes_of(given, changes, log_rows=bucket(log_rows))
-    if cluster.is_one_engine and run.counts.log_rows > log_rows:
-        run, values, slopes = slopes_of(given, changes, log_rows=bucket(int(run.counts.log_rows)))
+    each_input = dict(zip(inputs, np.eye(len(inputs)), strict=True))
+    _, changes = stacked_jvp(scaled_tables, dict.fromkeys(inputs, 1.0), each_input)
+    slopes_of = on_chosen_device(_compiled_slopes)
+    derivative = derivative_for(cluster, workload, log_rows=None, may_overflow=False)
+    values, slopes, outcome = slopes_of(tables, changes, derivative=derivative)
+    if (log_rows := int(outcome.counts.log_rows)) > derivative.log_rows:
+        derivative = derivative_for(cluster, workload, log_rows, may_overflow=False)
+        values, slopes, outcome = slopes_of(tables, changes, derivative=derivative)
     values, slopes = jax.device_get((values, slopes))
     elasticity = {
         statistic: {
@@ -95,28 +111,19 @@ def result_and_elasticities(
         }
         for statistic, value in values.items()
     }
-    return finished(result_of(run, workload), given[1], workload), elasticity
+    return with_operating_cost(result_of(outcome, workload), operating_cost, workload), elasticity
 
 
-def _is_float(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: jnp.result_type(leaf).kind == "f", tree)
+def _slopes(tables: tuple[Experiment, OperatingCost], changes: Any, derivative: Derivative) -> tuple[Any, ...]:
+    """The statistics that are floats, their slopes along each of the stacked `changes`, and the outcome."""
+
+    def statistics(tables: tuple[Experiment, OperatingCost]) -> tuple[Summary, Outcome]:
+        experiment, operating_cost = tables
+        outcome = outcome_of(experiment, derivative)
+        values = outcome.summary | operating_cost_summary(operating_cost, outcome.summary["output_throughput"])
+        return {name: value for name, value in values.items() if value.dtype == float}, outcome
+
+    return stacked_jvp(statistics, tables, changes, has_aux=True)
 
 
-def _outcome_and_slopes(
-    given: tuple[Experiment, OperatingCost], changes: Any, log_rows: int
-) -> tuple[Outcome, Summary, Summary]:
-    """With the statistics that are floats, and their slopes along each of the stacked `changes`."""
-    floats, rest = eqx.partition(given, _is_float(given))
-
-    def summary(floats: Any) -> tuple[Summary, Outcome]:
-        experiment, operating_cost = eqx.combine(floats, rest)
-        run = outcome(experiment, log_rows, may_overflow=False)
-        values = run.summary | operating_cost_summary(operating_cost, run.summary["output_throughput"])
-        return {name: value for name, value in values.items() if value.dtype == float}, run
-
-    along = jax.vmap(lambda change: jax.jvp(summary, (floats,), (change,), has_aux=True), out_axes=(None, 0, None))
-    values, slopes, run = along(changes)
-    return run, values, slopes
-
-
-_slopes = KeptJit(_outcome_and_slopes, "log_rows")
+_compiled_slopes = KeptJit(_slopes, "derivative")

@@ -8,16 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array
 
 from jaxsim.errors import InputError
 from jaxsim.event_loop import on_chosen_device
 from jaxsim.serving.buckets import padded_in_send_order, resized
-from jaxsim.serving.cluster import Cluster, KvTransfer, Pool
-from jaxsim.serving.derivative import Outcome, log_rows_for, outcome
+from jaxsim.serving.cluster import Cluster, Pool
+from jaxsim.serving.derivative import Outcome, derivative_for, outcome_of
 from jaxsim.serving.experiment import Experiment
 from jaxsim.serving.result import Result
-from jaxsim.serving.scheduler import Failure
+from jaxsim.serving.scheduler import Failure, refuse_unmet
 from jaxsim.serving.statistics import Slo
 from jaxsim.workload import Workload
 
@@ -33,22 +32,33 @@ def serve(
     log_rows: int | None = None,
     may_overflow: bool = True,
 ) -> Result:
-    """`simulate` for costs that are already tables, or any pytrees that act as a `StepCost` does."""
-    rows = log_rows if log_rows is not None and cluster.is_one_engine else None
+    """Simulate a workload on a cluster whose costs are already tables. `simulate` calls this.
+
+    Args:
+        cluster: As `Deployment.cluster()` gives it.
+        workload: The requests.
+        slo: As in `simulate`.
+        log_rows: As in `simulate`.
+        may_overflow: Whether a derivative checks that its log was long enough, which it does by default. The check is
+            a callback, so a program that has it cannot be cached on disk.
+
+    Returns:
+        `simulate`'s result, without the workload or the GPUs, dollars and joules.
+    """
 
     @on_chosen_device
     def run() -> Result:
         experiment = experiment_of(cluster, workload, slo)
-        done = outcome(experiment, log_rows_for(cluster, workload) if rows is None else rows, may_overflow)
-        return result_of(done, workload)
+        return result_of(outcome_of(experiment, derivative_for(cluster, workload, log_rows, may_overflow)), workload)
 
     return run()
 
 
 def experiment_of(cluster: Cluster, workload: Workload, slo: Slo | None) -> Experiment:
+    """The inputs checked, padded and given fixed types, so that a Python number and an array share one compilation."""
     _check(cluster, workload, slo)
-    # Fixed types, so that a Python number and an array of it share one compilation.
-    cluster = Cluster(tuple(map(_with_fixed_types, cluster.pools)), _padded_transfer(cluster))
+    transfer = jax.tree.map(lambda time_s: _typed(time_s, np.float64).reshape(()), cluster.transfer)
+    cluster = Cluster(tuple(map(_with_fixed_types, cluster.pools)), transfer)
     slo = jax.tree.map(lambda limit_s: _typed(limit_s, np.float64), slo)
     with_prefixes = any(pool.scheduler.enable_prefix_caching for pool in cluster.pools)
     return Experiment(cluster, padded_in_send_order(workload, with_prefixes), _typed(len(workload), np.int64), slo)
@@ -64,27 +74,12 @@ def _with_fixed_types(pool: Pool) -> Pool:
     return replace(pool, router=jax.tree.map(lambda value: _typed(value, np.float64), pool.router), **settings)
 
 
-def _padded_transfer(cluster: Cluster) -> KvTransfer | None:
-    def padded(table: Array) -> Array:
-        sizes = zip(np.shape(table), cluster.pools, strict=True)
-        return jnp.pad(
-            _typed(table, np.float64), [(0, pool.most_ranks - size if size > 1 else 0) for size, pool in sizes]
-        )
-
-    return jax.tree.map(padded, cluster.transfer)
-
-
 def _check(cluster: Cluster, workload: Workload, slo: Slo | None) -> None:
     for pool in cluster.pools:
-        scheduler = pool.scheduler
-        scheduler.check()
-        for holds, remedy in pool.rules(len(workload)):
-            if not isinstance(holds, Tracer) and not holds:
-                raise InputError(remedy)
-        if scheduler.enable_prefix_caching and workload.prefixes is not None:
+        pool.scheduler.check()
+        refuse_unmet(pool.requirements(len(workload)))
+        if pool.scheduler.enable_prefix_caching and workload.prefixes is not None:
             _check_prefixes(pool, len(workload.prefixes.parent))
-    if cluster.transfer is not None and cluster.pools[0].scheduler.long_prefill_token_threshold is not None:
-        raise InputError("long_prefill_token_threshold is not modelled in a prefill pool. Leave it off.")
     for limit_s in jax.tree.leaves(slo):
         if not isinstance(limit_s, Tracer) and not 0 < limit_s < math.inf:
             raise InputError(f"An SLO limit is {limit_s} s; give a positive, finite time, or leave it out.")
@@ -105,23 +100,21 @@ def _check_prefixes(pool: Pool, prefixes: int) -> None:
 
 @jax.jit
 def result_of(outcome: Outcome, workload: Workload) -> Result:
-    """Without the padding, and in the user's order."""
+    """An outcome without its padding, and with the requests in the workload's order."""
     counts = outcome.counts
     columns = resized((outcome.times, counts.requests), len(workload))
     if workload.send_order is not None:
-        place = (
-            jnp.zeros_like(workload.send_order).at[workload.send_order].set(jnp.arange(len(workload), dtype="int32"))
-        )
+        order = workload.send_order
+        place = jnp.zeros_like(order).at[order].set(jnp.arange(len(workload), dtype="int32"))
         columns = jax.tree.map(lambda column: column[place], columns)
     times, requests = columns
     served = requests.failure == Failure.NONE
-    scheduled_s, first_token_s, finish_s = (jnp.where(served, time_s, jnp.nan) for time_s in times[1:])
     return Result(
         summary=outcome.summary | counts.totals,
         arrival_s=jnp.where(served, times.sent_s, workload.arrival_s),
-        scheduled_s=scheduled_s,
-        first_token_s=first_token_s,
-        finish_s=finish_s,
+        scheduled_s=jnp.where(served, times.scheduled_s, jnp.nan),
+        first_token_s=jnp.where(served, times.first_token_s, jnp.nan),
+        finish_s=jnp.where(served, times.finish_s, jnp.nan),
         prompt_tokens=jnp.asarray(workload.prompt_tokens),
         output_tokens=jnp.asarray(workload.output_tokens),
         **requests._asdict(),

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from jaxtyping import ArrayLike
 
 from jaxsim.errors import InputError
 from jaxsim.serving.capacity import capacity_of, checked_search
@@ -23,12 +24,24 @@ def fewest_gpus(
     workload: Workload,
     slo: Slo | None = None,
     *,
-    attainment: float = 0.9,
-    **limits: float,
+    attainment: ArrayLike = 0.9,
+    **limits: Any,
 ) -> Deployment:
-    """With the fewest replicas that carry `workload` at its own rate, within the limits that `capacity` takes.
+    """Find the fewest replicas that carry a workload at its own rate, within limits on latency.
 
-    Of several deployments, such as one for each tensor-parallel size, the one that then has the fewest GPUs.
+    Args:
+        deployments: A deployment of one pool, or several to choose from, such as one for each tensor-parallel size.
+        workload: An open loop.
+        slo: Limits on each request's latencies. By default, none.
+        attainment: The share of the requests that must meet `slo`. By default 0.9.
+        **limits: Upper limits on statistics, in milliseconds, such as `p99_ttft_ms=500`. A name is `mean`, `median`,
+            `p90`, `p95` or `p99`, then `ttft`, `tpot`, `itl` or `e2el`, then `ms`, joined by underscores.
+
+    Returns:
+        The deployment that needs the fewest GPUs, or the cheapest of several such, with its `replicas` set.
+
+    Raises:
+        InputError: If no number of replicas keeps the limits, or `capacity` would refuse the workload.
     """
     given: list[Any] = list(deployments) if isinstance(deployments, Iterable) else [deployments]
     if not given or not all(isinstance(each, Deployment) for each in given):
@@ -50,13 +63,13 @@ def fewest_gpus(
 
 
 def _usd_per_hour(deployment: Deployment) -> float:
-    """One without a price loses a tie."""
+    """Its price, which is infinite if unknown so that it loses a tie."""
     usd_per_hour = deployment.upkeep().usd_per_hour
     return math.inf if usd_per_hour is None else np.asarray(usd_per_hour).item()
 
 
 def _sized(deployment: Deployment, workload: Workload, slo_limits: SloLimits, guess: int) -> Deployment:
-    """Steps that double lead away from the guess, and then a bisection. Each trial simulates the whole cluster."""
+    """The deployment with just enough replicas, found by doubling steps from `guess` and then by bisection."""
     rate, most = float(sent_rate(workload)), min(len(workload), MAX_RANKS // deployment.parallelism.data)
     too_few, enough, replicas, step = 0, most + 1, min(guess, most), 1
     while enough - too_few > 1:

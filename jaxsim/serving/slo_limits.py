@@ -1,4 +1,4 @@
-"""What a service promises its users, and whether a run is long enough to show that it does."""
+"""Limits on a run's latency statistics, and whether a run is long enough to be judged by them."""
 
 import math
 from collections.abc import Sequence
@@ -16,12 +16,18 @@ from jaxsim.specs.names import suggest
 LATENCIES = tuple(
     f"{statistic}_{latency}_ms" for latency in ("ttft", "tpot", "itl", "e2el") for statistic in ("mean", *PERCENTILES)
 )
-# An engine starts empty, and takes about one request's life to fill. A run must last this many.
-STEADY_LIVES = 4
+# An engine starts empty, and takes about one end-to-end latency to fill. A run must last this many.
+STEADY_LATENCIES = 4
 
 
 class SloLimits(Module):
-    """Limits on statistics, and the share of requests that must meet an SLO."""
+    """Upper limits on statistics, and the share of the requests that must meet an SLO.
+
+    Attributes:
+        limits_ms: Milliseconds, by the names in `LATENCIES`.
+        slo: Limits on each request, or None.
+        attainment: The share of the requests that must meet `slo`.
+    """
 
     limits_ms: dict[str, Float[ArrayLike, ""]]
     slo: Slo | None
@@ -29,10 +35,12 @@ class SloLimits(Module):
 
     @property
     def names(self) -> tuple[str, ...]:
-        return (*sorted(self.limits_ms), *(() if self.slo is None else ("slo_attainment",)))
+        """The statistics that are limited."""
+        names = tuple(sorted(self.limits_ms))
+        return names if self.slo is None else (*names, "slo_attainment")
 
     def excess(self, summary: Summary) -> Float[Array, " names"]:
-        """The log of each one's ratio to its limit, which is positive if it is broken."""
+        """For each of `names`, the logarithm of its ratio to its limit. It is positive if the limit is broken."""
         ratios: list[Any] = [summary[name] / self.limits_ms[name] for name in sorted(self.limits_ms)]
         if self.slo is not None:  # The share is a quotient, so it may fall short of a whole count by rounding.
             ratios.append(self.attainment / (summary["slo_attainment"] + 1e-12))
@@ -40,6 +48,7 @@ class SloLimits(Module):
 
 
 def slo_limits_of(slo: Slo | None, attainment: Any, limits_ms: dict[str, Any]) -> SloLimits:
+    """Check the limits that a user gave, as far as their values are known."""
     for name, limit_ms in limits_ms.items():
         if name not in LATENCIES:
             raise InputError(f"{name!r} is not a statistic of latency. {suggest(name, LATENCIES)}")
@@ -51,7 +60,7 @@ def slo_limits_of(slo: Slo | None, attainment: Any, limits_ms: dict[str, Any]) -
 
 
 def limits_of(texts: Sequence[str]) -> dict[str, float]:
-    """From the flag's values, such as "p99_ttft_ms:500"."""
+    """Parse the values of `--limit`, such as "p99_ttft_ms:500", into milliseconds by statistic."""
     limits_ms = {}
     for text in " ".join(texts).replace(",", " ").split():
         name, _, milliseconds = text.lower().replace("=", ":").partition(":")
@@ -66,12 +75,14 @@ def limits_of(texts: Sequence[str]) -> dict[str, float]:
 
 
 def is_steady(requests: int, request_rate: Any, latency_s: Any) -> Any:
-    return requests >= STEADY_LIVES * request_rate * latency_s
+    """Whether so many requests at this rate and mean latency are enough to reach a steady state."""
+    return requests >= STEADY_LATENCIES * request_rate * latency_s
 
 
 def check_steady(requests: int, request_rate: float, latency_s: float) -> None:
+    """Refuse a run that is too short to reach a steady state."""
     if not is_steady(requests, request_rate, latency_s):
-        enough = float(f"{2 * STEADY_LIVES * request_rate * latency_s:.2g}")
+        enough = float(f"{2 * STEADY_LATENCIES * request_rate * latency_s:.2g}")
         raise InputError(
             f"{requests:,} requests are too few to show a steady state: at {request_rate:.3g} a second they are all "
             f"sent in {requests / request_rate:.3g} s, and one takes {latency_s:.3g} s. "

@@ -1,15 +1,15 @@
 """The statistics of `vllm bench serve`. Values are exact; derivatives of ranks and counts are smoothed."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Real
 
 from jaxsim.module import Module
-from jaxsim.serving.engine.token_gaps import TokenGaps
+from jaxsim.serving.engine_core.itl_histogram import ItlHistogram
 from jaxsim.workload import Column
 
 PERCENTILES = {"median": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99}
@@ -23,14 +23,22 @@ Summary = dict[str, Array]
 
 
 class Slo(Module):
-    """A request counts towards goodput if it meets every limit that is given."""
+    """Limits on each request's latencies. A request counts towards goodput if it meets all that are given.
 
-    ttft_s: Float[ArrayLike, ""] | None = None
-    tpot_s: Float[ArrayLike, ""] | None = None
-    e2el_s: Float[ArrayLike, ""] | None = None
+    Attributes:
+        ttft_s: The most time to the first token, in seconds. By default, no limit.
+        tpot_s: The most time per output token after the first, in seconds. By default, no limit.
+        e2el_s: The most time from sending to the last token, in seconds. By default, no limit.
+    """
+
+    ttft_s: Real[ArrayLike, "..."] | None = None
+    tpot_s: Real[ArrayLike, "..."] | None = None
+    e2el_s: Real[ArrayLike, "..."] | None = None
 
 
 class Times(NamedTuple):
+    """When each request was sent, was first scheduled, and got its first and its last token."""
+
     sent_s: Float[Array, "*n"]
     scheduled_s: Float[Array, "*n"]
     first_token_s: Float[Array, "*n"]
@@ -45,13 +53,15 @@ class Times(NamedTuple):
 
 
 class Spread(NamedTuple):
+    """A latency's standard deviation, and its `PERCENTILES`."""
+
     std_s: Float[Array, ""]
     percentiles_s: Float[Array, " percentiles"]
 
 
-def gap_spread(gaps: TokenGaps) -> Spread:
-    variance_s2 = ratio(gaps.sum_s2, gaps.total) - ratio(gaps.sum_s, gaps.total) ** 2
-    return Spread(_root(variance_s2), gaps.percentiles_s(jnp.asarray(_FRACTIONS)))
+def itl_spread(itl: ItlHistogram) -> Spread:
+    variance_s2 = ratio(itl.sum_s2, itl.total) - ratio(itl.sum_s, itl.total) ** 2
+    return Spread(_root(variance_s2), itl.percentiles_s(jnp.asarray(_FRACTIONS)))
 
 
 def summarise(
@@ -62,7 +72,7 @@ def summarise(
     prompt_tokens: Int[ArrayLike, " n"],
     output_tokens: Int[Column, " n"],
 ) -> Summary:
-    """Throughputs and latencies. As in vLLM, a statistic of no samples is 0."""
+    """The throughputs and latencies of the served requests. As in vLLM, a statistic of no samples is 0."""
     latencies_s = {name: jnp.where(served, value, 0.0) for name, value in times.latencies_s(output_tokens).items()}
     first, last = jnp.argmax(served), jnp.argmax(jnp.where(served, times.finish_s, -jnp.inf))
     duration_s = jnp.where(served[first], times.finish_s[last] - times.sent_s[first], 0.0)
@@ -90,16 +100,18 @@ def summarise(
 
 
 def ratio(numerator: ArrayLike, denominator: ArrayLike) -> Array:
-    """0 where the denominator is, in value and in derivative."""
+    """The quotient, which is 0 in value and in derivative where the denominator is 0."""
     usable = jnp.asarray(denominator) != 0
     return jnp.where(usable, numerator / jnp.where(usable, denominator, 1), 0.0)
 
 
 def mean(samples: Float[Array, " n"], counted: Bool[Array, "*k n"]) -> Float[Array, "*k"]:
+    """The mean of the counted samples, or 0 without any."""
     return ratio(jnp.sum(jnp.where(counted, samples, 0.0), axis=-1), jnp.sum(counted, axis=-1))
 
 
 def _root(variance: Array) -> Array:
+    """The square root, with a finite derivative at 0."""
     return jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1.0)), 0.0)
 
 
@@ -108,8 +120,13 @@ def _described(name: str, mean_s: Array, spread: Spread) -> Summary:
     return {f"{statistic}_{name}_ms": 1e3 * value_s for statistic, value_s in values_s.items()}
 
 
-def _ranked(samples: Array, counted: Array, fractions: np.ndarray) -> tuple[Array, Array, Array]:
-    """The samples just below and above each fraction, and the value between them."""
+class _Quantiles(NamedTuple):
+    below: Array  # The sample just below each.
+    above: Array
+    value: Array
+
+
+def _quantiles(samples: Array, counted: Array, fractions: np.ndarray) -> _Quantiles:
     # Floats that are not negative sort as their bits do, and XLA sorts integers four times as fast.
     bits = lax.sort(lax.bitcast_convert_type(jnp.where(counted, samples, jnp.inf), jnp.int64), is_stable=False)
     rank = fractions * (jnp.sum(counted) - 1)
@@ -117,24 +134,26 @@ def _ranked(samples: Array, counted: Array, fractions: np.ndarray) -> tuple[Arra
         jnp.where(jnp.any(counted), lax.bitcast_convert_type(bits[whole(rank).astype(int)], jnp.float64), 0.0)
         for whole in (jnp.floor, jnp.ceil)
     )
-    return below, above, below + (rank - jnp.floor(rank)) * (above - below)
+    return _Quantiles(below, above, value=below + (rank - jnp.floor(rank)) * (above - below))
 
 
 @jax.custom_jvp
 def _percentiles(samples: Float[Array, " n"], counted: Bool[Array, " n"]) -> Float[Array, " percentiles"]:
-    return _ranked(samples, counted, _FRACTIONS)[2]
+    return _quantiles(samples, counted, _FRACTIONS).value
 
 
 @_percentiles.defjvp
-def _percentiles_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    samples, counted = primals
-    below, above, value = _ranked(samples, counted, _FRACTIONS + np.outer([-1, 0, 1], _RANK_WINDOWS))
-    near = counted & (samples >= below[0, :, None]) & (samples <= above[2, :, None])
-    return value[1], ratio(value[1], mean(samples, near)) * mean(tangents[0], near)
+def _percentiles_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
+    (samples, counted), (changes, _) = primals, tangents
+    quantiles = _quantiles(samples, counted, _FRACTIONS + np.outer([-1, 0, 1], _RANK_WINDOWS))
+    (lowest, _, _), (_, value, _), (_, _, highest) = quantiles.below, quantiles.value, quantiles.above
+    near = counted[None] & (samples[None] >= lowest[:, None]) & (samples[None] <= highest[:, None])
+    return value, ratio(value, mean(samples, near)) * mean(changes, near)
 
 
 @jax.custom_jvp
 def _count_within(limits: list[tuple[Array, Array]], served: Bool[Array, " n"]) -> Float[Array, ""]:
+    """How many served requests are within every limit. Each limit comes after its samples."""
     for samples, limit in limits:
         served &= samples <= limit
     return jnp.sum(served, dtype=float)
@@ -142,10 +161,13 @@ def _count_within(limits: list[tuple[Array, Array]], served: Bool[Array, " n"]) 
 
 @_count_within.defjvp
 def _count_within_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (limits, served), (changes, _) = primals, tangents
+
     def soft_count(limits: list[tuple[Array, Array]]) -> Array:
-        chance = primals[1].astype(float)
+        chance = served.astype(float)
         for samples, limit in limits:
             chance *= jax.nn.sigmoid((1 - samples / limit) / _SLO_SOFTNESS)
         return jnp.sum(chance)
 
-    return _count_within(*primals), jax.jvp(soft_count, primals[:1], tangents[:1])[1]
+    _, change = jax.jvp(soft_count, (limits,), (changes,))
+    return _count_within(limits, served), change

@@ -1,46 +1,91 @@
-"""A cluster's derivative, from its measured response to a few kinds of change.
+"""Differentiating any cluster, by measuring its response to a few kinds of change.
 
 Routing has no replay: a step that ends a little later sends requests elsewhere. But whichever input changes, a cluster
-mostly feels it as a higher arrival rate, longer decode steps, longer steps with prefill, dearer contexts or longer KV
+mostly sees a higher arrival rate, longer decode steps, longer steps with prefill, dearer contexts or longer KV
 transfers. Exact runs measure the response to each of those, and autodiff gives how much of each an input brings.
 """
 
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxsim.module import Module
-from jaxsim.serving.cluster import Cluster, KvTransfer, Pool
-from jaxsim.serving.derivative.wide import WINDOW, at_rate, rate_change, wide_slope
-from jaxsim.serving.engine import Run
-from jaxsim.serving.engine.batch_rows import batch_of
-from jaxsim.serving.engine.census import Steps
+from jaxsim.serving.cluster import Cluster, Pool, StepTimes
+from jaxsim.serving.derivative.base import WINDOW, Derivative, Linearised, at_rate, central_slope, rate_change
+from jaxsim.serving.engine_core import Run
+from jaxsim.serving.engine_core.recorder import Recording, StepHistogram, row_to_batch
 from jaxsim.serving.experiment import Experiment, times_of
 from jaxsim.serving.statistics import Summary, Times, ratio
-from jaxsim.step import Batch, StepCost
+from jaxsim.step import Batch
 
 _RATE, _DECODE, _PREFILL, _CONTEXT, _TRANSFER = range(5)
 # No one input is all of a step, so steps are stretched by less. Near saturation, more would overstate the slope.
-_WINDOWS = np.array([WINDOW, WINDOW / 2, WINDOW / 2, WINDOW, WINDOW])
+_WINDOWS = {_RATE: WINDOW, _DECODE: WINDOW / 2, _PREFILL: WINDOW / 2, _CONTEXT: WINDOW, _TRANSFER: WINDOW}
 
 
-class _Stretched(Module):
-    """Acts as `cost` does, with each kind of step longer by a factor."""
+@dataclass(frozen=True)
+class Probes(Derivative):
+    """Central differences along each kind of change: 9 exact runs, or 11 with two pools, for any number of inputs."""
 
-    cost: StepCost
+    def run(self, experiment: Experiment) -> Run:
+        return experiment.run(Recording())
+
+    def jvp(self, experiment: Experiment, change: Experiment) -> Linearised:
+        kinds = _TRANSFER if experiment.cluster.transfer is None else len(_WINDOWS)
+        windows = np.array([_WINDOWS[kind] for kind in range(kinds)])
+        # Each kind lowered, each kind raised, and last the run itself.
+        factors = 1 + windows * np.concatenate([-np.eye(kinds), np.eye(kinds), np.zeros((1, kinds))])
+        run, summaries, since_arrival_s = _probe(experiment, jnp.asarray(factors))
+        amounts = _amounts(experiment, change, run)
+
+        def time_change_s(probed_s: Array) -> Array:
+            slopes_s = (probed_s[kinds:-1] - probed_s[:kinds]) / (2 * windows[:, None])
+            return change.workload.arrival_s + amounts @ slopes_s
+
+        def statistic_change(probed: Array) -> Array:
+            return amounts @ central_slope(probed[-1], probed[:-1].reshape(2, kinds), windows)
+
+        return Linearised(
+            run=run,
+            summary={name: probed[-1] for name, probed in summaries.items()},
+            times_change=jax.tree.map(time_change_s, since_arrival_s),
+            summary_change=jax.tree.map(statistic_change, summaries),
+        )
+
+
+def _probe(experiment: Experiment, factors: Float[Array, "probes kinds"]) -> tuple[Run, Summary, Times]:
+    """The last run, and every run's statistics and times since arrival. One compiled loop serves for all."""
+    recording = Recording(step_histogram=True)
+
+    def probe(_: Run, factors: Array) -> tuple[Run, Any]:
+        stretched = _stretched(experiment, factors)
+        run = stretched.run(recording)
+        since_arrival_s = jax.tree.map(lambda time_s: time_s - stretched.workload.arrival_s, times_of(run))
+        return run, (stretched.summary(run), since_arrival_s)
+
+    shapes = jax.eval_shape(lambda: _stretched(experiment, factors[0]).run(recording))
+    no_run = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+    run, (summaries, since_arrival_s) = lax.scan(probe, no_run, factors)
+    return run, summaries, since_arrival_s
+
+
+class _StretchedCost(Module):
+    """`cost`, with each kind of step longer by a factor."""
+
+    cost: StepTimes
     factors: Float[Array, " kinds"]
 
     @property
-    def front_end_s(self) -> Array:
+    def front_end_s(self) -> ArrayLike:
         return self.cost.front_end_s
 
     @property
-    def front_end_token_s(self) -> Array:
+    def front_end_token_s(self) -> ArrayLike:
         return self.cost.front_end_token_s
 
     def chunk_s(self, tokens: Array, cached: Array) -> Array:
@@ -56,50 +101,9 @@ class _Stretched(Module):
         return jnp.where(batch.chunks > 0, self.factors[_PREFILL], self.factors[_DECODE])
 
 
-class Probes:
-    """The run itself, and its response to each kind of change. One compiled loop serves for all."""
-
-    def __init__(self, experiment: Experiment) -> None:
-        self.experiment = experiment
-        kinds = _TRANSFER + (experiment.cluster.transfer is not None)
-        windows = _WINDOWS[:kinds]
-        factors = 1 + windows * np.concatenate([-np.eye(kinds), np.eye(kinds), np.zeros((1, kinds))])
-
-        def probe(_: Run, factors: Array) -> tuple[Run, Any]:
-            stretched = _stretched(experiment, factors)
-            run = stretched.run()
-            since_arrival_s = jax.tree.map(lambda time_s: time_s - stretched.workload.arrival_s, times_of(run))
-            return run, (stretched.measure(run), since_arrival_s)
-
-        shapes = jax.eval_shape(lambda: _stretched(experiment, jnp.ones(kinds)).run())
-        nothing = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
-        self.run, (summaries, times) = lax.scan(probe, nothing, jnp.asarray(factors))
-        self.summary = jax.tree.map(lambda values: values[-1], summaries)
-        self.summary_slopes = jax.tree.map(
-            lambda each: wide_slope(each[-1], each[:-1].reshape(2, kinds), windows), summaries
-        )
-        self.time_slopes_s = jax.tree.map(lambda each: (each[kinds:-1] - each[:kinds]) / (2 * windows[:, None]), times)
-
-    def changes(self, change: Experiment) -> tuple[Times, Summary]:
-        """The tangents of the requests' times and of the statistics, given that of the cluster and the arrivals."""
-        cluster, arrival_change_s = self.experiment.cluster, change.workload.arrival_s
-        felt = jax.jvp(lambda each: _felt_s(each, self.run), (cluster,), (change.cluster,))
-        (steps_s, contexts_s, transfers_s), (step_changes_s, context_changes_s, transfer_change_s) = felt
-        context = jnp.sum(context_changes_s) * ratio(1.0, jnp.sum(contexts_s))
-        steps = (step_changes_s - context * contexts_s) * ratio(1.0, steps_s)
-        rate = rate_change(self.experiment, arrival_change_s)
-        amounts = jnp.concatenate([rate[None], steps, context[None], transfer_change_s * ratio(1.0, transfers_s)])
-        return (
-            jax.tree.map(lambda slopes_s: arrival_change_s + amounts @ slopes_s, self.time_slopes_s),
-            jax.tree.map(lambda slopes: amounts @ slopes, self.summary_slopes),
-        )
-
-
 def _stretched(experiment: Experiment, factors: Array) -> Experiment:
-    cluster, transfer = experiment.cluster, experiment.cluster.transfer
-    pools = tuple(replace(pool, cost=_Stretched(pool.cost, factors)) for pool in cluster.pools)  # type: ignore[arg-type]
-    if transfer is not None:
-        transfer = jax.tree.map(lambda time_s: time_s * factors[_TRANSFER], transfer)
+    pools = tuple(replace(pool, cost=_StretchedCost(pool.cost, factors)) for pool in experiment.cluster.pools)
+    transfer = jax.tree.map(lambda time_s: time_s * factors[_TRANSFER], experiment.cluster.transfer)
     return at_rate(experiment, factors[_RATE])._replace(cluster=Cluster(pools, transfer))
 
 
@@ -110,31 +114,48 @@ def _with_contexts(batch: Batch, factor: Array | float) -> Batch:
     )
 
 
-def _felt_s(cluster: Cluster, run: Run) -> tuple[Float[Array, " 2"], Float[Array, " 2"], Float[Array, " pulls"]]:
-    """The requests' time in steps without and with prefill, the contexts' part of that, and the transfers' time."""
-    steps_s, shorter_s = (
-        jnp.asarray(sum(_steps_s(*each, factor) for each in zip(cluster.pools, run.steps, strict=True)))
-        for factor in (1.0, 1 - WINDOW)
-    )
-    contexts_s = (steps_s - shorter_s) / WINDOW
-    if cluster.transfer is None or run.transfers is None:
-        return steps_s, contexts_s, jnp.zeros(0)
-    return steps_s, contexts_s, _transfers_s(cluster.transfer, run.transfers)[None]
+class _TimeSpent(NamedTuple):
+    """The requests' time, summed over them all."""
+
+    steps_s: Float[Array, " 2"]  # In steps without prefill, and in those with it.
+    contexts_s: Float[Array, " 2"]  # The part of each that is due to the decodes' contexts.
+    transfers_s: Float[Array, ""] | None
 
 
-def _steps_s(pool: Pool, steps: Steps, context_factor: float) -> Float[Array, " 2"]:
+def _amounts(experiment: Experiment, change: Experiment, run: Run) -> Float[Array, " kinds"]:
+    """The relative change of each kind that `change` amounts to."""
+    spent, added = jax.jvp(lambda cluster: _time_spent(cluster, run), (experiment.cluster,), (change.cluster,))
+    context = jnp.sum(added.contexts_s) * ratio(1.0, jnp.sum(spent.contexts_s))
+    decode, prefill = (added.steps_s - context * spent.contexts_s) * ratio(1.0, spent.steps_s)
+    amounts = [rate_change(experiment, change.workload.arrival_s), decode, prefill, context]
+    if spent.transfers_s is not None:
+        amounts.append(added.transfers_s * ratio(1.0, spent.transfers_s))
+    return jnp.stack(amounts)
+
+
+def _time_spent(cluster: Cluster, run: Run) -> _TimeSpent:
+    def in_steps_s(context_factor: float) -> Array:
+        pools = zip(cluster.pools, run.pools, strict=True)
+        return jnp.asarray(sum(_in_steps_s(pool, each.step_histogram, context_factor) for pool, each in pools))
+
+    steps_s = in_steps_s(1.0)
+    contexts_s = (steps_s - in_steps_s(1 - WINDOW)) / WINDOW
+    transfer, totals = cluster.transfer, run.transfers
+    if transfer is None or totals is None:
+        return _TimeSpent(steps_s, contexts_s, None)
+    slower_s_per_token = jnp.maximum(transfer.source_s_per_token, transfer.destination_s_per_token)
+    return _TimeSpent(steps_s, contexts_s, totals.transfers * transfer.latency_s + totals.tokens * slower_s_per_token)
+
+
+def _in_steps_s(pool: Pool, histogram: StepHistogram | None, context_factor: float) -> Float[Array, " 2"]:
+    assert histogram is not None
+    cached_tokens = histogram.cached_tokens.astype(int)
+
     def typical_s(row: Array) -> Array:
-        batch = _with_contexts(batch_of(row, pool.is_lockstep), context_factor)
-        # The census has only the chunks' time, which is taken to change as a typical chunk's does.
-        chunk_s = pool.cost.chunk_s(
-            batch.prefill_tokens // jnp.maximum(batch.chunks, 1), steps.cached_tokens.astype(int)
-        )
+        batch = _with_contexts(row_to_batch(row, pool.is_lockstep), context_factor)
+        # The histogram has only the chunks' time, which is taken to change as a typical chunk's does.
+        chunk_s = pool.cost.chunk_s(batch.prefill_tokens // jnp.maximum(batch.chunks, 1), cached_tokens)
         step_s = pool.cost.step_s(batch._replace(chunk_s=chunk_s * lax.stop_gradient(ratio(batch.chunk_s, chunk_s))))
         return jnp.where(jnp.array([batch.chunks == 0, batch.chunks > 0]), step_s, 0.0)
 
-    return steps.weight @ jax.vmap(typical_s)(ratio(steps.batch, steps.weight[:, None]))
-
-
-def _transfers_s(transfer: KvTransfer, counts: Float[Array, "sources destinations 2"]) -> Float[Array, ""]:
-    slower_s_per_token = jnp.maximum(transfer.source_s_per_token, transfer.destination_s_per_token)
-    return jnp.sum(counts[..., 0] * transfer.latency_s + counts[..., 1] * slower_s_per_token)
+    return histogram.weight @ jax.vmap(typical_s)(ratio(histogram.batch_sum, histogram.weight[:, None]))

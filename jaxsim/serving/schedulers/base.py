@@ -57,7 +57,7 @@ class RankView(ABC):
 
     @abstractmethod
     def generated_tokens(self, request: Request) -> Count:
-        """How many tokens a request has generated so far, including those in flight."""
+        """How many tokens a request has generated before this step, including those in flight."""
 
     @abstractmethod
     def cached_tokens(self, request: Request) -> Count:

@@ -1,4 +1,4 @@
-"""Inter-token latencies, pooled over all requests in a fixed amount of memory."""
+"""Inter-token latencies (ITL), pooled over all requests in a fixed amount of memory."""
 
 from typing import NamedTuple
 
@@ -9,21 +9,25 @@ from jaxtyping import Array, Float, Int
 from jaxsim.event_loop import Machine, Memory, Part, Register
 
 # Bins are the leading bits of a float: 512 to each doubling, from 4 microseconds to 4.5 hours.
-_DROPPED_BITS = 52 - 9
-_FIRST_BIN = (1023 - 18) << 9
-BINS = 32 << 9
+_MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023
+_KEPT_BITS, _LEAST_EXPONENT, _DOUBLINGS = 9, -18, 32
+_DROPPED_BITS = _MANTISSA_BITS - _KEPT_BITS
+_FIRST_BIN = (_EXPONENT_BIAS + _LEAST_EXPONENT) << _KEPT_BITS
+BINS = _DOUBLINGS << _KEPT_BITS
 
 
-class TokenGaps(NamedTuple):
+class ItlHistogram(NamedTuple):
+    """The gaps between consecutive tokens of a request. The count, the sums and the extremes are exact."""
+
     total: Float[Array, ""]
     sum_s: Float[Array, ""]
     sum_s2: Float[Array, ""]
     least_s: Float[Array, ""]
     most_s: Float[Array, ""]
-    density_steps: Float[Array, " bins"]  # The change in gaps per second of width, from each bin to the next.
+    density_steps: Float[Array, " edges"]  # The change in gaps per second of width, from each bin to the next.
 
     def percentiles_s(self, fractions: Float[Array, " k"]) -> Float[Array, " k"]:
-        """Each within 0.2% of the exact value, or within the growth from one decode step to the next."""
+        """Percentiles, each within 0.2% of the exact one or within the growth from one decode step to the next."""
         edges_s = _edge_s(jnp.arange(BINS + 1))
         up_to = jnp.cumsum(jnp.cumsum(self.density_steps)[:-1] * jnp.diff(edges_s))
         edges_s = jnp.clip(edges_s, self.least_s, self.most_s).at[-1].set(self.most_s)
@@ -37,7 +41,9 @@ class TokenGaps(NamedTuple):
         return jnp.where(self.total > 0, below_s + (rank - jnp.floor(rank)) * (above_s - below_s), 0.0)
 
 
-class GapCounter(Part):
+class ItlCounter(Part):
+    """Fills an `ItlHistogram`."""
+
     count = Register(0.0)
     sum_s = Register(0.0)
     sum_s2 = Register(0.0)
@@ -49,7 +55,7 @@ class GapCounter(Part):
         self.density_steps = Memory(machine, jnp.zeros(BINS + 1))
 
     def add(self, requests: Array | int, first_s: Array, growth_s: Array | float = 0.0, steps: Array | int = 1) -> None:
-        """Each of `requests` sees `steps` gaps, which start at `first_s` and grow evenly."""
+        """Count `steps` gaps for each of `requests`, which start at `first_s` and grow by `growth_s` each."""
         count, last_s = requests * steps * 1.0, first_s + growth_s * jnp.maximum(steps - 1, 0)
         mean_s = (first_s + last_s) / 2
         self.count += count
@@ -62,8 +68,8 @@ class GapCounter(Part):
         self.density_steps[low] += density
         self.density_steps[high] -= density
 
-    def result(self) -> TokenGaps:
-        return TokenGaps(self.count, self.sum_s, self.sum_s2, self.least_s, self.most_s, self.density_steps.array)
+    def result(self) -> ItlHistogram:
+        return ItlHistogram(self.count, self.sum_s, self.sum_s2, self.least_s, self.most_s, self.density_steps.array)
 
 
 def _bin(gap_s: Float[Array, ""]) -> Int[Array, ""]:

@@ -1,17 +1,20 @@
-"""Paged KV memory, without and with prefix caching."""
+"""A rank's paged KV cache, with or without prefix caching."""
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsim.event_loop import Bank, Part, Register
-from jaxsim.serving.engine.free_queue import FreeQueue
-from jaxsim.serving.engine.shared_prefixes import Hit, SharedPrefixes
+from jaxsim.serving.engine_core.prefix_cache import FreeBlockQueue, Hit, SharedPrefixes
 from jaxsim.serving.scheduler import Scheduler
 from jaxsim.workload import PrefixTree
 
 
 class KvCache(Part):
-    """The pool of blocks. Its methods take a request's `tokens` (prompt and generated) and `computed` tokens."""
+    """Counts a rank's free blocks, and keeps its prefix cache.
+
+    A request's `tokens` are its prompt and what it had generated when it was last admitted. Its `computed` tokens are
+    those that have KV.
+    """
 
     free = Register(0)
 
@@ -24,7 +27,7 @@ class KvCache(Part):
         if scheduler.enable_prefix_caching:
             # Extent r is the blocks that only request r can hit, which it does after a preemption.
             extents = capacity if tree is None else 2 * capacity + bank.size * len(tree.parent)
-            self.queue = FreeQueue(bank, extents, self.whole_blocks(self.usable))
+            self.queue = FreeBlockQueue(bank, extents, self.whole_blocks(self.usable))
             self.shared = None if tree is None else SharedPrefixes(bank, scheduler, self.queue, tree)
 
     @property
@@ -32,11 +35,11 @@ class KvCache(Part):
         return self.usable - self.free
 
     def whole_blocks(self, blocks: Array) -> Array:
-        """From blocks of the full-attention layers, which the pool counts in, to blocks of all layers."""
+        """Convert from blocks of the full-attention layers, which `free` counts, to blocks of all layers."""
         return (blocks * self.full_share + 0.5).astype(jnp.int64)
 
     def look_up(self, request: Array, tokens: Array, uncounted: Array | int = 0) -> Hit:
-        """`uncounted` blocks have been allocated, but not yet taken off `free`."""
+        """What a request would find cached, if `uncounted` more blocks than `free` says have been allocated."""
         none = jnp.int64(0)
         if self.queue is None:
             return Hit(none, none)
@@ -54,21 +57,22 @@ class KvCache(Part):
         if self.shared is not None:
             self.shared.claim(request, tokens)
 
-    def prefilled(self, request: Array, tokens: Array, completed: Array) -> None:
+    def prefilled(self, request: Array, tokens: Array, is_complete: Array) -> None:
+        """Take note of a chunk of a request's prefill."""
         if self.shared is not None:
-            self.shared.add_last_block(request, tokens, completed)
+            self.shared.add_last_block(request, tokens, is_complete)
 
     def release(self, request: Array, tokens: Array, computed: Array, comes_back: Array | None = None) -> None:
-        """Free a request's blocks, deepest first. `tokens` is as it was at admission."""
+        """Free a request's blocks, last first. Its own stay cached only if it `comes_back`, after a preemption."""
         held = self.scheduler.blocks_for(computed)
-        keyed = self.scheduler.full_blocks(computed)
-        shared = jnp.int64(0) if self.shared is None else jnp.minimum(self.shared.blocks(request), keyed)
+        full = self.scheduler.full_blocks(computed)
+        shared = jnp.int64(0) if self.shared is None else jnp.minimum(self.shared.blocks(request), full)
         self.free += held - shared
         if self.queue is None:
             return
-        kept = 0 if comes_back is None else jnp.where(comes_back, keyed - shared, 0)
-        self.queue.push_blank(held - shared - kept)
+        kept = 0 if comes_back is None else jnp.where(comes_back, full - shared, 0)
+        self.queue.push_uncached(held - shared - kept)
         if comes_back is not None:
             self.queue.push(request, jnp.asarray(kept))
         if self.shared is not None:
-            self.free += self.shared.release(request, tokens, keyed)
+            self.free += self.shared.release(request, tokens, full)

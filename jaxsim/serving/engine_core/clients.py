@@ -1,7 +1,8 @@
-"""The load generator: sends each request at its arrival time, or as soon as a closed loop has room for it."""
+"""The load generator, which plays the part of `vllm bench serve`."""
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
@@ -10,9 +11,18 @@ from jaxsim.workload import Workload
 
 
 class Clients(Part):
+    """Sends each request at its arrival time or, in a closed loop, once fewer than `max_concurrency` are outstanding.
+
+    Args:
+        machine: The program that it is part of.
+        workload: The requests, in order of arrival.
+        count: How many of them to send. The rest are padding.
+        served: Which of them can be served. The others fail as they are sent.
+    """
+
     sent = Register(0)
     next_arrival_s = Register(0.0)
-    places = Register(0)  # How many more requests may be outstanding.
+    spare_concurrency = Register(0)  # How many more requests may be outstanding.
     answered_s = Register(-jnp.inf)
     last_answered = Register(0)
 
@@ -20,22 +30,23 @@ class Clients(Part):
         super().__init__(machine)
         self.arrival_s, self.count, self.served = jnp.asarray(workload.arrival_s), count, served
         self.closed_loop = jnp.asarray(workload.max_concurrency) > 0
-        self.places = jnp.where(self.closed_loop, workload.max_concurrency, count + 1)
+        self.spare_concurrency = jnp.where(self.closed_loop, workload.max_concurrency, count + 1)
         self.next_arrival_s = self.arrival_s[0]
         self.sent_s = Memory(machine, self.arrival_s)
 
     @property
     def next_s(self) -> Array:
-        """When the next request goes out; infinite while that takes an answer."""
-        can_send = (self.sent < self.count) & (self.places > 0)
+        """When the next request goes out. It is infinite if none is left, or if another must be answered first."""
+        can_send = (self.sent < self.count) & (self.spare_concurrency > 0)
         return jnp.where(can_send, jnp.maximum(self.next_arrival_s, self.answered_s), jnp.inf)
 
     def answered(self, request: Array, now_s: Array) -> None:
-        self.places += 1
+        self.spare_concurrency += 1
         self.last_answered, self.answered_s = request, now_s
 
+    @jax.named_scope("send")
     def send(self, until_s: Callable[[], Array], receive: Callable[[Array, Array], None]) -> None:
-        """Hand over each request and its time, up to a time that may come nearer with each."""
+        """Pass each request that is due by `until_s()` to `receive`, with its time. Each may lower that limit."""
 
         @self.machine.loop(lambda: (self.next_s <= until_s()) & (self.next_s < jnp.inf))
         def _() -> None:
@@ -46,5 +57,5 @@ class Clients(Part):
 
             @self.machine.when(self.machine.read(self.served, request))
             def _() -> None:
-                self.places -= 1
+                self.spare_concurrency -= 1
                 receive(request, sent_s)

@@ -1,27 +1,30 @@
-"""The decoding requests, kept so that a step costs nothing per request."""
+"""A rank's decoding requests, kept so that a step takes no work for each of them."""
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from jaxsim.event_loop import Bank, Memory, Part, Register, Tournament
+from jaxsim.serving.engine_core.itl_histogram import ItlCounter
 from jaxsim.serving.scheduler import Scheduler
 
 REQUEST_BITS = 26
+_REQUEST_MASK = 2**REQUEST_BITS - 1
 NEVER = 2**62
 
 
 class Decodes(Part):
-    """Every decode gains one token a step, so each is described by constants and a step counter.
+    """The requests that are decoding, with the sums that price a step and the next of them to finish.
 
-    A request's context is `offset + step`, and it leaves when the counter reaches its `end`.
+    Every decode gains one token a step, so constants and one step counter describe them all. A request's context is
+    `offset + step`, and it leaves when the counter reaches its `end`.
     """
 
     step = Register(0)  # The step being planned.
     count = Register(0)
     offset_sum = Register(0)
-    window_sum = Register(0)  # Each counts as halfway through its decoding, so that a run of steps stays affine.
-    lowest_key = Register(NEVER)  # (end, request): requests that end together leave in their running order.
+    window_sum = Register(0)  # Each counts as halfway through its decoding, so that a jump stays affine.
+    lowest_key = Register(NEVER)  # (end, request): requests that end together leave in the order sent.
     highest_offset = Register(-NEVER)
 
     def __init__(self, bank: Bank, scheduler: Scheduler, capacity: int, slots: int) -> None:
@@ -36,11 +39,12 @@ class Decodes(Part):
 
     @property
     def next_end(self) -> Array:
+        """The value of `step` at which the next request leaves."""
         return self.lowest_key >> REQUEST_BITS
 
     @property
     def next_to_end(self) -> Array:
-        return self.lowest_key & (2**REQUEST_BITS - 1)
+        return self.lowest_key & _REQUEST_MASK
 
     @property
     def context_sum(self) -> Array:
@@ -58,13 +62,20 @@ class Decodes(Part):
         self._tally(offset, window, 1)
 
     def remove(self, request: Array) -> Array:
-        """Returns its context."""
+        """Take a request out, and return its context."""
         slot, window = self.slot_and_window[request]
-        offset = -self.tree[slot][1]
+        _, minus_offset = self.tree[slot]
+        offset = -minus_offset
         self._set_leaf(slot, jnp.full(2, NEVER, jnp.int64))
         self._tally(offset, window, -1)
         self.spare_slots[self.count] = slot
         return offset + self.step
+
+    def find(self, request: Array) -> tuple[Array, Array]:
+        """Whether a request is decoding here and, if so, its context."""
+        slot, _ = self.slot_and_window[request]
+        key, minus_offset = self.tree[slot]
+        return (key != NEVER) & ((key & _REQUEST_MASK) == request), self.step - minus_offset
 
     def blocks_needed(self, step: Array, steps: Array | int) -> Array:
         """The new blocks that `steps` steps take, starting with `step`."""
@@ -97,5 +108,50 @@ class Decodes(Part):
         self.phase_blocks[0] += sign * self.scheduler.blocks_for(within_block + jnp.arange(self.scheduler.block_size))
 
     def _set_leaf(self, slot: Array, entry: Array) -> None:
-        least = self.tree.enter(slot, entry)
-        self.lowest_key, self.highest_offset = least[0], -least[1]
+        self.lowest_key, minus_offset = self.tree.enter(slot, entry)
+        self.highest_offset = -minus_offset
+
+
+class StalledDecodes(Part):
+    """When each decode got its latest token, under a policy whose prefill steps make the decodes wait.
+
+    For most, that is the end of the last decode step. Only those that have joined since then are listed.
+    """
+
+    last_step_s = Register(0.0)
+    joined = Register(0)  # The length of `joined_list`.
+
+    def __init__(self, ranks: Bank, slots: int) -> None:
+        super().__init__(ranks.machine)
+        self.joined_list = ranks.memory(jnp.zeros((slots, 2)))  # Request, and the time of its token.
+
+    def add(self, request: Array, token_s: Array) -> None:
+        self.joined_list[self.joined] = jnp.stack([request, token_s])
+        self.joined += 1
+
+    def remove(self, request: Array) -> Array:
+        """Forget a preempted request, and return the time of its latest token."""
+
+        def visit(index: Array, token_s: Array) -> Array:
+            listed, listed_s = self.joined_list[index]
+            is_found = (index < self.joined) & (listed == request)
+
+            @self.machine.when(is_found)
+            def _() -> None:
+                self.joined -= 1
+                self.joined_list[index] = self.joined_list[self.joined]
+
+            return jnp.where(is_found, listed_s, token_s)
+
+        return self.machine.fold(self.joined, visit, self.last_step_s)
+
+    def resume(self, itl: ItlCounter, decodes: Array, first_step_end_s: Array, end_s: Array) -> None:
+        """Count each decode's wait for its first token of a jump, which lasts until `end_s`."""
+        itl.add(decodes - self.joined, first_step_end_s - self.last_step_s)
+
+        @self.machine.count(self.joined)
+        def _(index: Array) -> None:
+            _, token_s = self.joined_list[index]
+            itl.add(1, first_step_end_s - token_s)
+
+        self.joined, self.last_step_s = 0, end_s

@@ -1,0 +1,125 @@
+"""What a pool records for statistics and derivatives, beyond each request's own times."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxsim.event_loop import Bank, Machine, Memory, Part, Register
+from jaxsim.serving.cluster import Pool
+from jaxsim.serving.engine_core.clock import Clock, after_steps
+from jaxsim.serving.engine_core.itl_histogram import ItlCounter
+from jaxsim.serving.engine_core.schedule_log import Event, LogWriter
+from jaxsim.step import Batch
+
+BATCH_COLUMNS = len(Batch._fields)
+_SIZE_BINS = 16  # One for each doubling, of the prefill tokens and of the decodes.
+
+
+class Recording(NamedTuple):
+    """What a run keeps for its derivative. Each choice compiles a loop of its own."""
+
+    log_rows: int | None = None  # Of a `ScheduleLog`, for a cluster of one rank. With 0, its rows are only counted.
+    step_histogram: bool = False
+
+
+class StepHistogram(NamedTuple):
+    """A pool's steps, binned by size. Each counts once for every request, running or waiting, that sat through it."""
+
+    weight: Float[Array, " bins"]
+    batch_sum: Float[Array, "bins columns"]  # Of `batch_to_row`, weighted.
+    cached_tokens: Float[Array, ""]  # Before a typical chunk.
+
+
+class StepCounter(Part):
+    """Fills a `StepHistogram`."""
+
+    chunks_s = Register(0.0)
+    cached_token_s = Register(0.0)
+
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine)
+        self.sums = Memory(machine, jnp.zeros((_SIZE_BINS**2, 1 + BATCH_COLUMNS)))
+
+    def add(self, batch: Batch, weight: Array) -> None:
+        size = _size_bin(batch.prefill_tokens) * _SIZE_BINS + _size_bin(batch.decodes)
+        self.sums[size] += weight * jnp.append(1.0, batch_to_row(batch))
+
+    def add_chunk(self, cached_tokens: Array, chunk_s: Array) -> None:
+        self.chunks_s += chunk_s
+        self.cached_token_s += cached_tokens * chunk_s
+
+    def result(self) -> StepHistogram:
+        sums, cached_tokens = self.sums.array, jnp.where(self.chunks_s > 0, self.cached_token_s / self.chunks_s, 0.0)
+        return StepHistogram(weight=sums[:, 0], batch_sum=sums[:, 1:], cached_tokens=cached_tokens)
+
+
+class Recorder(Part):
+    """Is told of all that a pool does. It keeps the ITLs and the largest batch, and whatever `recording` asks for."""
+
+    peak_tokens = Register(0)
+    peak_sequences = Register(0)
+
+    def __init__(self, cores: Bank, pool: Pool, requests: int, recording: Recording) -> None:
+        super().__init__(machine := cores.machine)
+        self.is_lockstep, self.itl = pool.is_lockstep, ItlCounter(machine)
+        self.log = None if recording.log_rows is None else LogWriter(machine, requests, recording.log_rows)
+        self.steps = StepCounter(machine) if recording.step_histogram else None
+        self.open_jump = None  # Its batch, its requests, and whether one of them is blocked.
+        if recording.log_rows or recording.step_histogram:
+            self.open_jump = cores.memory(jnp.zeros((1, BATCH_COLUMNS + 2)))
+
+    def sent(self, request: Array, last_answered: Array) -> None:
+        if self.log is not None:
+            self.log.sent(request, last_answered)
+
+    def admitted(self, request: Array, opens_step: Array) -> None:
+        if self.log is not None:
+            self.log.admitted(request, opens_step)
+
+    def event(self, kind: Event, request: Array) -> None:
+        if self.log is not None:
+            self.log.event(kind, request)
+
+    def chunk(self, tokens: Array, cached: Array, chunk_s: Array) -> None:
+        if self.log is not None:
+            self.log.chunk(tokens, cached)
+        if self.steps is not None:
+            self.steps.add_chunk(cached, chunk_s)
+
+    def planned(self, batch: Batch) -> None:
+        self.peak_tokens = jnp.maximum(self.peak_tokens, batch.decodes + batch.prefill_tokens)
+        self.peak_sequences = jnp.maximum(self.peak_sequences, batch.decodes + batch.chunks)
+
+    def jump_opened(self, batch: Batch, requests: Array, is_blocked: Array) -> None:
+        if self.open_jump is not None:
+            self.open_jump[0] = jnp.append(batch_to_row(batch), jnp.stack([requests, is_blocked]))
+
+    def jump_ended(self, clock: Clock) -> None:
+        if self.open_jump is not None:
+            row = self.open_jump[0]
+            requests, is_blocked = row[BATCH_COLUMNS:]
+            middle = after_steps(row_to_batch(row[:BATCH_COLUMNS], self.is_lockstep), clock.steps >> 1)
+            if self.steps is not None:
+                self.steps.add(middle, clock.steps * requests)
+            if self.log is not None:
+                self.log.jump(middle, clock.steps, clock.mean_step_s, is_blocked.astype(int))
+        if self.log is not None:
+            self.log.count_jump(clock.steps)
+
+
+def batch_to_row(batch: Batch) -> Float[Array, " columns"]:
+    """A batch as floats, to be kept in a memory or summed."""
+    return jnp.stack([jnp.float64(0 if size is None else size) for size in batch])
+
+
+def row_to_batch(row: Float[Array, " columns"], is_lockstep: bool) -> Batch:
+    """The inverse of `batch_to_row`, with the sizes rounded."""
+    floats = Batch(*jnp.unstack(row))
+    batch = Batch(*jnp.unstack((row + 0.5).astype(jnp.int64)))._replace(chunk_s=floats.chunk_s)
+    return batch if is_lockstep else batch._replace(group_tokens=None)
+
+
+def _size_bin(size: Array) -> Array:
+    return jnp.minimum(64 - lax.clz(size), _SIZE_BINS - 1)

@@ -1,0 +1,189 @@
+"""Choosing the rank that serves a request: round robin, by load, or by load and cached prefix."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxsim.event_loop import Machine, Memory, Part, Register, Tournament, precedes
+from jaxsim.serving.cluster import MAX_RANKS, Pool
+from jaxsim.serving.engine_core.decodes import NEVER
+from jaxsim.workload import PrefixTree, Workload
+
+WAITING_WEIGHT = 4  # vLLM's score counts a waiting request as four running ones.
+_END, _UNLISTED = -1, -2
+
+# Rank -> how many tokens of the request that is being routed it has cached.
+CachedTokens = Callable[[Array], Array]
+
+
+class LoadBalancer(Part, ABC):
+    """The state of a pool's `Router` during a run."""
+
+    reads_loads = False
+
+    def __init__(self, machine: Machine, pool: Pool) -> None:
+        super().__init__(machine)
+        self.pool, self.ranks = pool, pool.engines * pool.ranks
+
+    @abstractmethod
+    def route(self, request: Array, now_s: Array, cached_tokens: CachedTokens) -> Array:
+        """The rank that gets `request`."""
+
+    def report(self, rank: Array, score: Array, now_s: Array) -> None:
+        """Take note of a rank's load score."""
+
+
+class RoundRobin(LoadBalancer):
+    """Takes the ranks in turn."""
+
+    next_rank = Register(0)
+
+    def route(self, request: Array, now_s: Array, cached_tokens: CachedTokens) -> Array:
+        rank = self.next_rank
+        self.next_rank = jnp.where(rank + 1 < self.ranks, rank + 1, 0)
+        return rank
+
+
+class LeastLoaded(LoadBalancer):
+    """Takes the rank with the lowest score, going by the last snapshot of the scores and what it has routed since."""
+
+    reads_loads = True
+    least = Register(0)  # `score * MAX_RANKS + rank`, so that a tie goes to the first rank.
+    next_snapshot_s = Register(-jnp.inf)
+    changed = Register(0)  # The length of `changed_list`.
+
+    def __init__(self, machine: Machine, pool: Pool) -> None:
+        super().__init__(machine, pool)
+        size = pool.most_ranks
+        self.known = Tournament(Memory(machine, jnp.full(2 * size, NEVER)), size, self.ranks, jnp.minimum)
+        self.actual = Memory(machine, jnp.zeros((size, 2), jnp.int32))  # The score, and whether it is listed below.
+        # The ranks whose score has changed since the snapshot. Listing all makes the first snapshot fill the tree.
+        self.changed_list, self.changed = Memory(machine, jnp.arange(size, dtype=jnp.int32)), self.ranks
+
+    def route(self, request: Array, now_s: Array, cached_tokens: CachedTokens) -> Array:
+        self._take_snapshot(now_s)
+        rank = self._choose(request, cached_tokens)
+        self.least = self.known.enter(rank, self.known[rank] + WAITING_WEIGHT * MAX_RANKS)
+        self.actual[rank] += jnp.array([WAITING_WEIGHT, 0])
+        return rank
+
+    def report(self, rank: Array, score: Array, now_s: Array) -> None:
+        self._take_snapshot(now_s)
+        before, is_listed = self.actual[rank]
+
+        @self.machine.when(score != before)
+        def _() -> None:
+            self.actual[rank] = jnp.stack([score, 1])
+
+            @self.machine.when(is_listed == 0)
+            def _() -> None:
+                self.changed_list[self.changed] = rank
+                self.changed += 1
+
+    def _choose(self, request: Array, cached_tokens: CachedTokens) -> Array:
+        return self.least % MAX_RANKS
+
+    def _take_snapshot(self, now_s: Array) -> None:
+        @self.machine.when(now_s >= self.next_snapshot_s)
+        def _() -> None:
+            @self.machine.count(self.changed)
+            def _(index: Array) -> None:
+                rank = self.changed_list[index]
+                score, _ = self.actual[rank]
+                self.actual[rank] = jnp.stack([score, 0])
+                self.least = self.known.enter(rank, score * MAX_RANKS + rank)
+
+            period_s = self.pool.router.snapshot_s
+            self.changed = 0
+            self.next_snapshot_s = jnp.where(period_s > 0, (jnp.floor(now_s / period_s) + 1) * period_s, -jnp.inf)
+
+
+class _Choice(NamedTuple):
+    cost_tokens: Array  # Weighted load, less cached tokens.
+    rank: Array
+
+
+class _Search(NamedTuple):
+    node: Array
+    most_tokens: Array  # That a rank can have cached, if it holds nothing deeper than `node`.
+    rank: Array  # The one to ask now, or `_END`.
+    next_rank: Array
+    best: _Choice
+
+
+class PrefixAware(LeastLoaded):
+    """Takes the rank with the fewest uncached prompt tokens plus a weight times its load.
+
+    Each node of the prefix tree lists the ranks that were ever sent it, so that few ranks need to be asked. The search
+    starts from the least loaded rank, climbs from the request's deepest node, and stops at the first node that is too
+    shallow for any rank to do better.
+    """
+
+    def __init__(self, machine: Machine, pool: Pool, tree: PrefixTree) -> None:
+        super().__init__(machine, pool)
+        self.tree = tree
+        self.first_holder = Memory(machine, jnp.full(len(tree.parent), _END, jnp.int16))
+        self.next_holder = Memory(machine, jnp.full(len(tree.parent) * pool.most_ranks, _UNLISTED, jnp.int16))
+
+    def _choose(self, request: Array, cached_tokens: CachedTokens) -> Array:
+        least_loaded, leaf = super()._choose(request, cached_tokens), self.machine.read(self.tree.leaf, request)
+        least_tokens = self._load_tokens(least_loaded)
+
+        def advance(search: _Search) -> _Search:
+            node, most_tokens, rank, next_rank, best = search
+            load_tokens = self._load_tokens(jnp.maximum(rank, 0))
+            may_win = (rank >= 0) & precedes((load_tokens - most_tokens, rank), best)
+            tokens = self.machine.value_if(may_win, lambda: load_tokens - cached_tokens(rank), jnp.float64(jnp.inf))
+            wins = may_win & precedes((tokens, rank), best)
+            best = _Choice(jnp.where(wins, tokens, best.cost_tokens), jnp.where(wins, rank, best.rank))
+            node = jnp.where(next_rank >= 0, node, self.machine.read(self.tree.parent, node))
+            after = self.next_holder[self._row(node, jnp.maximum(next_rank, 0))]
+            most_tokens = self._tokens(node)
+            return _Search(
+                node, most_tokens, next_rank, jnp.where(next_rank >= 0, after, self.first_holder[node]), best
+            )
+
+        def can_improve(search: _Search) -> Array:
+            return (search.node > 0) & precedes((least_tokens - search.most_tokens, least_loaded), search.best)
+
+        none_yet = _Choice(jnp.float64(jnp.inf), least_loaded)
+        start = _Search(leaf, self._tokens(leaf), least_loaded, self.first_holder[leaf], none_yet)
+        rank = self.machine.repeat(can_improve, advance, start).best.rank
+        self._add_holder(rank, leaf)
+        return rank
+
+    def _add_holder(self, rank: Array, leaf: Array) -> None:
+        def climb(node: Array) -> Array:
+            row, first = self._row(node, rank), self.first_holder[node]
+            is_new = self.next_holder[row] == _UNLISTED
+
+            @self.machine.when(is_new)
+            def _() -> None:
+                self.next_holder[row], self.first_holder[node] = first, rank
+
+            return jnp.where(is_new, self.machine.read(self.tree.parent, node), 0)
+
+        self.machine.repeat(lambda node: node > 0, climb, leaf)
+
+    def _row(self, node: Array, rank: Array) -> Array:
+        return node * self.pool.most_ranks + rank
+
+    def _tokens(self, node: Array) -> Array:
+        """The tokens in whole blocks up to a node's end."""
+        scheduler = self.pool.scheduler
+        return scheduler.full_blocks(self.machine.read(self.tree.end_tokens, node)) * scheduler.block_size
+
+    def _load_tokens(self, rank: Array) -> Array:
+        return self.pool.router.load_weight_tokens * (self.known[rank] // MAX_RANKS)
+
+
+def load_balancer_of(machine: Machine, pool: Pool, workload: Workload) -> LoadBalancer:
+    """The one for the pool's `Router`. Without cached prefixes, prefix-aware routing goes by load alone."""
+    if pool.router.policy == "round-robin":
+        return RoundRobin(machine, pool)
+    if pool.router.policy == "prefix-aware" and pool.scheduler.enable_prefix_caching and workload.prefixes is not None:
+        return PrefixAware(machine, pool, workload.prefixes)
+    return LeastLoaded(machine, pool)
