@@ -1,6 +1,7 @@
-"""A setting is one field, which gives a keyword of `deploy` and `replace`, flags, a study key and a launch flag."""
+"""A setting is one field, which then works in `deploy`, `replace`, the commands, tables, studies and launch lines."""
 
 import ast
+import csv
 import dataclasses
 import inspect
 import os
@@ -17,6 +18,7 @@ from upstream_rules import VLLM_FLAGS, options
 
 import jaxsim
 from jaxsim.cli import app
+from jaxsim.fit.readers import read_observations
 from jaxsim.search import Evaluator
 from jaxsim.search.vllm_command import vllm_commands
 from jaxsim.serving import build, deployment_of
@@ -102,12 +104,19 @@ def design(**settings):
 
 
 @pytest.mark.parametrize("name", TYPED)
-def test_a_setting_works_alike_wherever_it_is_given(name, case, from_command_line):
+def test_a_setting_works_alike_wherever_it_is_given(name, case, from_command_line, tmp_path):
     (base, value), setting = case, SERVING_SETTINGS[name]
     given = base | {name: value}
     deployed, usual = jaxsim.deploy(**given), jaxsim.deploy(**BASE | base)
     assert not same(deployed, usual)
     assert same(from_command_line(given), deployed)
+
+    if name != "costs":  # Those are the choice of whoever predicts a table.
+        row = given | {"input_len": 8, "output_len": 8, "max_concurrency": 8, "mean_tpot_ms": 8}
+        with (tmp_path / "table.csv").open("w") as stream:
+            csv.writer(stream).writerows([row, row.values()])
+        (observation,) = read_observations(tmp_path / "table.csv")
+        assert same(jaxsim.deploy(**observation.settings), deployed)
 
     in_a_study, line = design(**given)
     assert same(in_a_study, deployed)
@@ -195,8 +204,10 @@ NEW_FIELDS = {
     ("serving/scheduler.py", "Scheduler"): "toy_interval: int = 1",
 }
 USES_OF_THE_NEW_FIELD = """
-import pytest, typer, jaxsim
+import pathlib, pytest, typer, jaxsim
 from jaxsim.cli import app
+from jaxsim.fit.readers import read_observations
+from jaxsim.fit.readers import read_observations
 from jaxsim.search import Evaluator
 from jaxsim.search.vllm_command import vllm_commands
 
@@ -213,6 +224,10 @@ for name, more in ("simulate", []), ("capacity", []), ("validate", ["table.csv"]
     typed = command.make_context(name, [*more, "--model=m", "--toy-interval=4", "--decode-toy-interval=5"]).params
     both = jaxsim.serving.deployment_of(**base, **{key: typed[key] for key in typed if "toy" in key})
     assert [pool.scheduler.toy_interval for pool in both.pools] == [4, 5]
+
+columns = "model,gpu,toy_interval,input_len,output_len,max_concurrency,mean_tpot_ms"
+pathlib.Path("table.csv").write_text(f"{columns}\\nQwen3-8B,h100,9,8,8,8,8")
+assert jaxsim.deploy(**read_observations("table.csv")[0].settings).scheduler.toy_interval == 9
 
 study = jaxsim.Study(**base, toy_interval=[6, 7], num_prompts=8, input_len=8, output_len=8)
 deployment = Evaluator(study).build({"toy_interval": 7})[0]

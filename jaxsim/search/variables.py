@@ -92,7 +92,7 @@ class Range:
         values = self.min + index * self._step
         return values if self.integer else self._tidy(values)
 
-    def _between(self, shares: Float[np.ndarray, " n"], end: float) -> Float[np.ndarray, " n"]:
+    def _between(self, shares: Float[np.ndarray, " n"], end: int | float) -> Float[np.ndarray, " n"]:
         return self.min * (end / self.min) ** shares if self.log else self.min + (end - self.min) * shares
 
     def _spaced(self) -> Shaped[np.ndarray, " count"]:

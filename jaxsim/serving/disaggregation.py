@@ -21,7 +21,6 @@ from jaxsim.serving.settings import REPLACEABLE
 from jaxsim.settings import POOL_PREFIXES
 from jaxsim.topology import Fabric, nested_groups, send_s
 
-PREFIXES = POOL_PREFIXES
 _SHARED_FABRIC = {
     "kind": "fabric",
     "radix": "radix",

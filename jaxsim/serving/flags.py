@@ -9,8 +9,6 @@ from jaxsim.serving.deployment import Deployment
 from jaxsim.serving.disaggregation import Disaggregated, by_pool, disaggregate
 from jaxsim.settings import POOL_PREFIXES, SERVING_SETTINGS
 
-POOL_FLAGS = tuple(SERVING_SETTINGS)
-
 
 def deployment_of(**flags: Any) -> Deployment | Disaggregated:
     """Build a deployment of one pool or two, as the commands do.

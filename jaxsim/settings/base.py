@@ -13,7 +13,7 @@ import textwrap
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import NoneType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, no_type_check
 
 from jaxsim.errors import IN_WORDS, InputError, check_type
 
@@ -204,7 +204,7 @@ def takes_settings(settings: Mapping[str, Setting]) -> Callable[[Function], Func
         function.__signature__ = signature  # type: ignore[attr-defined]
         entries = "\n".join(_docstring_entry(settings[name]) for name in signature.parameters if name in settings)
         function.__doc__ = inspect.cleandoc(function.__doc__ or "").replace("    {settings}", entries)
-        return function
+        return no_type_check(function)  # `Setting.checked` refuses a wrong type, with a remedy.
 
     return decorate
 
