@@ -69,7 +69,7 @@ def decode_line(pack: GpuPack, train: pd.DataFrame, test: pd.DataFrame) -> pd.Se
         shape = AttentionShape(**dict(zip(columns, values, strict=True)))
         constant, per_sum, per_max = alone.decode_coefficients(shape, rows.decodes.to_numpy()).T
         times_s.append(constant + per_sum * rows.context_sum + per_max * rows.context_max)
-    return pd.concat(times_s)
+    return pd.concat(times_s)[test.index]
 
 
 def print_row(*cells: str | PackError | ErrorSummary) -> None:

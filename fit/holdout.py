@@ -11,7 +11,7 @@ from jaxtyping import Bool
 from jaxsim.costs import HeldOutError
 from jaxsim.costs.pack import PackError
 
-# Fits to the training rows alone, and predicts a value for each of the test rows.
+# Fits to the training rows alone, and predicts a value for each of the test rows, in their order.
 Predictor = Callable[[pd.DataFrame, pd.DataFrame], npt.ArrayLike]
 
 LEAST_SIZES = 3  # With fewer, what is left after holding one out cannot give a slope.

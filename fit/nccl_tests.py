@@ -10,7 +10,7 @@ import pandas as pd
 
 from jaxsim.costs import Provenance
 from jaxsim.errors import InputError
-from jaxsim.files import read_bytes
+from jaxsim.files import decode, read_bytes
 from jaxsim.fit.measurements import CollectiveRows, Reader, ReadSettings
 from jaxsim.fit.table import S_PER_US, Table
 
@@ -90,7 +90,7 @@ def read_nccl_tests(path: Path, provenance: Provenance) -> NcclLog:
 
 def _runs(path: Path) -> list[_Run]:
     runs, collective = [], None
-    text = read_bytes(path, "a profile").decode("utf-8-sig", errors="replace")  # Any file in a folder comes here.
+    text = decode(read_bytes(path, "a profile"))  # Not `read_text`, which refuses an empty or binary file.
     for number, line in enumerate(text.splitlines(), start=1):
         if named := _NAME.search(line):
             collective = named["collective"]

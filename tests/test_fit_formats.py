@@ -255,6 +255,14 @@ def test_a_log_that_was_cut_off_loses_only_its_last_row(tmp_path):
     assert reasons(profile.provenance) == {"the line is cut short": 1}
 
 
+def test_a_log_that_powershell_redirected_as_utf_16_reads_the_same(tmp_path):
+    text = files.nccl_log(lambda size: size / 1e5, LARGE)
+    (clean,) = read_profile(log(tmp_path, text)).collectives.values()
+    (tmp_path / "nccl.log").write_text(text, encoding="utf-16", newline="\r\n")
+    (redirected,) = read_profile(tmp_path).collectives.values()
+    pd.testing.assert_frame_equal(redirected, clean)
+
+
 def test_any_mix_of_formats_gives_one_cost_file(tmp_path):
     folder = files.write(tmp_path / "mix", linear_op=files.linear())
     log(folder, files.nccl_log(lambda size: size / 1e5, LARGE, "all_gather"))

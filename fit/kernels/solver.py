@@ -1,7 +1,7 @@
 """Non-negative least squares on relative error, by projected gradient descent with Optax."""
 
 import dataclasses
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +16,10 @@ _Cost = TypeVar("_Cost", bound=MonotoneCost)
 UNFITTED: Any = np.zeros(0)  # The weights of a module that is needed only for its basis.
 
 _STEPS = 3000
-_MOMENTUM_DELAY = 3  # Nesterov's momentum after k steps is k / (k + 3).
+_MOMENTUM = 0.99
 # Problems are padded with zeros, so that a few compilations serve them all.
 _LEAST_ROWS = 512
 _COLUMN_BUCKET = 80
-
-
-class _Descent(NamedTuple):
-    weights: Float[Array, " functions"]
-    ahead: Float[Array, " functions"]  # Where momentum would carry the weights, and the next gradient is taken.
-    steps_since_restart: Float[Array, ""]
 
 
 def fit_weights(
@@ -63,22 +57,19 @@ def _column_products(system: Float[Array, "rows columns"]) -> Float[Array, "colu
 
 @jax.jit
 def _descend(products: Float[Array, "columns columns"]) -> Float[Array, " columns-1"]:
-    """The weights of at least 0 that best sum the other columns to the last, by Nesterov's method (FISTA)."""
+    """The weights of at least 0 that best sum the other columns to the last, by descent with Nesterov momentum."""
     # Functions differ in size by many orders. Scaled to unit norm, one step length suits them all.
     norms = jnp.sqrt(jnp.diag(products)[:-1])
     scales = jnp.where(norms > 0, 1 / norms, 0)
     gram, target = products[:-1, :-1] * jnp.outer(scales, scales), products[-1, :-1] * scales
-    optimiser = optax.sgd(1 / gram.sum(axis=1).max())  # A row sum bounds the largest curvature.
-    zeros = jnp.zeros_like(target)
-    state = optimiser.init(zeros)
+    largest_curvature = gram.sum(axis=1).max()  # A row sum bounds it.
+    optimiser = optax.sgd(1 / largest_curvature, _MOMENTUM, nesterov=True)
 
-    def step(_: Any, descent: _Descent) -> _Descent:
-        updates, _state = optimiser.update(gram @ descent.ahead - target, state)
-        weights = optax.projections.projection_non_negative(optax.apply_updates(descent.ahead, updates))
-        went_uphill = (descent.ahead - weights) @ (weights - descent.weights) > 0
-        steps = jnp.where(went_uphill, 0.0, descent.steps_since_restart + 1)
-        momentum = steps / (steps + _MOMENTUM_DELAY)
-        return _Descent(weights, optax.incremental_update(weights, descent.weights, 1 + momentum), steps)
+    def step(_: Any, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        weights, state = carry
+        updates, state = optimiser.update(gram @ weights - target, state)
+        return optax.projections.projection_non_negative(optax.apply_updates(weights, updates)), state
 
-    start = _Descent(weights=zeros, ahead=zeros, steps_since_restart=jnp.zeros(()))
-    return jax.lax.fori_loop(0, _STEPS, step, start).weights * scales
+    start = jnp.zeros_like(target)
+    weights, _ = jax.lax.fori_loop(0, _STEPS, step, (start, optimiser.init(start)))
+    return weights * scales
