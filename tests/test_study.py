@@ -73,6 +73,7 @@ def test_python_and_toml_in_any_spelling_give_one_study(tmp_path):
     ("text", "message"),
     [
         (SERVING + "version = 2", "format version 2"),
+        (SERVING + 'version = "1"', "Write version = 1"),
         (SERVING + "tensor-paralel-size = 2", "Did you mean tensor-parallel-size?"),
         (SERVING + "zero-stage = 1", "global-batch-size"),
         (TRAINING + "max-num-seqs = 8", "not a setting of a training study"),
@@ -90,6 +91,7 @@ def test_python_and_toml_in_any_spelling_give_one_study(tmp_path):
         (SERVING + "rate-scale = { min = 1, max = 2, num = 5 }", "may have log, points and step"),
         (SERVING + "rate-scale = { min = 1, max = 2, step = 0 }", "step must be above 0"),
         (SERVING + "rate-scale = { min = 1, max = 2, points = 1 }", "points must be"),
+        (SERVING + "rate-scale = { min = 1, max = 2, log = 1 }", "log must be true or false"),
         (SERVING + "rate-scale = { low = 1, high = 2 }", "A range needs min and max"),
         (SERVING + 'quantization = { min = "a", max = "b" }', "no range"),
         (SERVING + "watts = { h200 = 700 }", "each GPU of the study: h100"),

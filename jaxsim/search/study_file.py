@@ -25,7 +25,9 @@ def read_study(path: str | Path) -> Study:
     path = Path(path)
     document = read_toml(path, "a study")
     version = document.pop("version", STUDY_VERSION)
-    if type(version) is not int or not 1 <= version <= STUDY_VERSION:
+    if type(version) is not int or version < 1:
+        raise InputError(f"{path}: version is {version!r:.60}. Write version = {STUDY_VERSION}, or leave it out.")
+    if version > STUDY_VERSION:
         raise InputError(
             f"{path} has format version {version!r}, and this jaxsim reads version {STUDY_VERSION}. Upgrade jaxsim."
         )
