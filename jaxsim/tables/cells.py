@@ -103,17 +103,12 @@ def is_text(array: pa.Array) -> bool:
     return pa.types.is_string(array.type) or pa.types.is_large_string(array.type)
 
 
-def as_text(chunks: Iterable[pa.Array]) -> pa.ChunkedArray:
-    """Chunks of any types as one column of text."""
-    return pa.chunked_array([chunk.cast(pa.string()) for chunk in chunks], pa.string())
-
-
 def as_numpy(array: pa.Array) -> np.ndarray:
     """An Arrow array of numbers in NumPy, with NaN for null."""
     # `to_numpy` imports pandas, as any conversion from Python to Arrow does, which takes a quarter of a second.
     return array.to_numpy(zero_copy_only=False) if array.null_count else np.from_dlpack(array)
 
 
-def first_row(flags: pa.ChunkedArray) -> int:
+def first_row(flags: pa.Array | pa.ChunkedArray) -> int:
     """The first row whose flag is true, or -1."""
     return flags.index(True).as_py()

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Float
 
-from jaxsim.tables.cells import Cells, as_numpy, as_text, first_row, is_text
+from jaxsim.tables.cells import Cells, as_numpy, first_row, is_text
 
 _EXAMPLE = "write it like 2023-11-16 18:15:46.68"
 _SHORTEST_WITH_SECONDS = len("2023-11-16 18:15:46")
@@ -54,15 +54,8 @@ def _has_seconds(chunk: pa.Array) -> bool:
 
 def _any_spelling_s(cells: Cells, name: str) -> Float[np.ndarray, " rows"]:
     """Seconds from the earliest. Day and month may come in any order, if every order that fits gives the same gaps."""
-    parts = pc.extract_regex(as_text(cells.columns[name]), _DATE_AND_TIME)
-    if parts.null_count:
-        raise cells.refusal(name, first_row(parts.is_null()), f"give a date and a time with seconds, and {_EXAMPLE}")
-    date_and_hour, minutes, seconds, suffix = parts.flatten()
-    seconds = pc.replace_substring(seconds, ",", ".")
-    past_hour_s = 60 * minutes.cast(pa.float64()).to_numpy() + seconds.cast(pa.float64()).to_numpy()
-
     # Only each distinct hour goes through dateutil, which is slow and keeps only six decimals.
-    hours = pc.binary_join_element_wise(date_and_hour, suffix, ":00").dictionary_encode().combine_chunks()
+    hours, past_hour_s = _split_at_hour(cells, name)
     hour_of_row, texts = as_numpy(hours.indices), hours.dictionary.to_pylist()
     by_order_s = np.array([[_epoch_s(text, first) for text in texts] for first in ("year", "month", "day")])
     is_unread = np.isnan(by_order_s)
@@ -78,6 +71,22 @@ def _any_spelling_s(cells: Cells, name: str) -> Float[np.ndarray, " rows"]:
         raise cells.refusal(name, row, f"the order of its day and month is ambiguous, so {_EXAMPLE}")
     time_s = (by_order_s[0] - by_order_s[0].min())[hour_of_row] + past_hour_s
     return np.round(time_s - time_s.min(), 9)
+
+
+def _split_at_hour(cells: Cells, name: str) -> tuple[pa.DictionaryArray, Float[np.ndarray, " rows"]]:
+    """Each date as the text of its whole hour, and the seconds past that hour."""
+    hours, past_hour_s, start = [], [], 0
+    for chunk in cells.columns[name]:  # A whole column's parts would double the memory.
+        parts = pc.extract_regex(chunk.cast(pa.string()), _DATE_AND_TIME)
+        if parts.null_count:
+            row = start + first_row(parts.is_null())
+            raise cells.refusal(name, row, f"give a date and a time with seconds, and {_EXAMPLE}")
+        date_and_hour, minutes, seconds, suffix = parts.flatten()
+        hours.append(pc.binary_join_element_wise(date_and_hour, suffix, ":00"))
+        seconds = pc.replace_substring(seconds, ",", ".")
+        past_hour_s.append(60 * as_numpy(minutes.cast(pa.float64())) + as_numpy(seconds.cast(pa.float64())))
+        start += len(chunk)
+    return pa.chunked_array(hours).dictionary_encode().combine_chunks(), np.concatenate(past_hour_s)
 
 
 def _epoch_s(text: str, first: str) -> float:

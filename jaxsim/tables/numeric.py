@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Float, Int, UInt
 
-from jaxsim.tables.cells import Cells, as_numpy, as_text, first_row, is_text
+from jaxsim.tables.cells import Cells, as_numpy, first_row, is_text
 
 # These four are keyed by the decimal mark.
 _OTHER_MARK = {".": ",", ",": "."}
@@ -46,8 +46,8 @@ def numbers(cells: Cells, name: str, *, counts: bool = False) -> Float[np.ndarra
     except pa.ArrowInvalid:
         pass
     chunks = [_normalized(chunk) if is_text(chunk) else chunk for chunk in chunks]
-    text_cells = as_text(chunk if is_text(chunk) else pa.nulls(len(chunk)) for chunk in chunks)
-    mark = _decimal_mark(cells, name, text_cells, counts)
+    text = [chunk.cast(pa.string()) if is_text(chunk) else pa.nulls(len(chunk), pa.string()) for chunk in chunks]
+    mark = _decimal_mark(cells, name, pa.chunked_array(text), counts)
     return np.concatenate([_parse(chunk, mark) if is_text(chunk) else _cast(chunk) for chunk in chunks])
 
 
