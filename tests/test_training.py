@@ -186,6 +186,16 @@ def test_the_search_and_the_command_list_the_fastest_layouts_that_fit():
         search(job, tp=1, pp=1, ep=1, cp=8, dp=8, micro_batch_size=8, zero_stage=0)
 
 
+@pytest.mark.parametrize("overlap", ["pp,dp", ["pp", "dp"]])
+def test_overlap_may_be_the_flags_text_or_a_list(overlap):
+    assert training_job(LLAMA, "h100", 256, 256, overlap=overlap).recipe == job_of(overlap=("pp", "dp")).recipe
+
+
+def test_help_describes_every_field_of_the_recipe_and_the_layout():
+    names = [*(field.name for field in dataclasses.fields(job_of().recipe)), *Layout._fields]
+    assert [name for name in names if f"\n    {name}: " not in jaxsim.train.__doc__] == []
+
+
 def test_one_trace_of_the_iteration_serves_every_gpu_cluster_and_batch():
     traces = []
 

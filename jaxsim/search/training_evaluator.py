@@ -48,7 +48,7 @@ from jaxsim.training.layer import Split
 from jaxsim.training.layer_costs import layer_costs
 from jaxsim.training.layout import MEMORY_OPTIONS
 from jaxsim.training.layout_search import does_not_fit
-from jaxsim.training.recipe import check_choice, overlap_of
+from jaxsim.training.recipe import check_choice
 from jaxsim.training.space import code_of, layout_grids
 
 # Designs that differ only in these share a job, and a pass through compiled code.
@@ -185,8 +185,6 @@ class TrainingEvaluator:
 
 def _job_of(settings: Settings) -> Job:
     given = chosen(settings, JOB)
-    if "overlap" in given:
-        given["overlap"] = overlap_of(given["overlap"])
     gpu, spec = gpu_of(given["gpu"]), chosen(settings, SPEC)
     for name, value in spec.items():
         check_spec(gpu, name, value)

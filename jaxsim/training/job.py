@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -11,7 +11,7 @@ from jaxtyping import Float
 from jaxsim.costs import Costs, load_costs
 from jaxsim.errors import InputError
 from jaxsim.module import Module
-from jaxsim.specs import Gpu, ModelShape, load_gpu, load_model
+from jaxsim.specs import Gpu, ModelShape, Precision, load_gpu, load_model
 from jaxsim.step import Hardware, hardware_of
 from jaxsim.topology import Fabric, make_fabric
 from jaxsim.topology.link import as_float
@@ -145,27 +145,9 @@ def training_job(
         preset: The defaults and assumptions: "default", "megatron-2022", "megatron-2021" or "rail-only-paper".
         scale: Multipliers on the times of kernels and collectives. By default, those fitted to published runs.
         fabric: "rail-only", "rail-optimized" (the default) or "clos".
-        **settings: Any of those below. One that is None keeps its default, which a preset may change.
-
-    Keyword Args:
-        seq_length: Tokens in a sequence. By default the model's longest, up to 4,096.
-        precision: Of the layers' GEMMs: "bf16" (the default) or "fp8".
-        attention: "flash" (the default) or "unfused".
-        dropout: Whether attention and the residuals have dropout. Default False.
-        overlap: The communication that hides behind compute: a tuple of some of "tp-backward", "tp", "cp", "ep", "pp"
-            and "dp". Default ("tp-backward",).
-        grad_reduce_in_bf16: Whether gradients cross the network in 16 bits, and not 32. Default False.
-        gradient_accumulation_fusion: Whether GEMMs add the weights' gradients to the running sum. Default True.
-        gpu_memory_utilization: The share of memory that tensors may fill. Default 0.9.
-        hb_domain_size: GPUs in a high-bandwidth (HB) domain, such as an NVLink node. By default the GPU's.
-        hb_bandwidth: Inside a domain, for each GPU and one way: text such as "450GB/s", or bytes a second. By default
-            the GPU's.
-        hb_latency: Of a hop inside a domain: text such as "2us", or seconds. By default the GPU's.
-        nic_bandwidth: For each GPU and one way: text such as "400Gb/s", or bytes a second. By default the GPU's.
-        nic_latency: Of a hop between domains: text, or seconds. Default 10.7 us.
-        radix: Ports of a switch. Default 64.
-        oversubscription: A leaf switch's ports down for each port up. Default 1.
-        pipelined, pack, whole_domains: As for `jaxsim.topology.make_fabric`.
+        **settings: The recipe and the network: those that `help(jaxsim.train)` lists from `seq_length` to
+            `oversubscription`. One that is None keeps its default, which a preset may change. The other keywords of
+            `jaxsim.topology.make_fabric`, such as `pipelined`, are passed on to it.
 
     Returns:
         The `Job`, for `search`, `valid_layouts` and `iteration`.
@@ -193,7 +175,7 @@ def training_job(
     given.setdefault("pack", hardware.source)
     network = make_fabric(gpu, gpus, kind=fabric, **given)
     return Job(
-        model=dataclasses.replace(model.in_precision(recipe.precision), kv_precision="bf16"),
+        model=dataclasses.replace(model.in_precision(cast(Precision, recipe.precision)), kv_precision="bf16"),
         recipe=recipe,
         gpus=gpus,
         assumptions=assumptions,

@@ -7,9 +7,12 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jaxsim.costs import Costs
 from jaxsim.costs.median_pack import MedianPack
 from jaxsim.errors import InputError
 from jaxsim.programs import KeptJit, allow_as_outputs
+from jaxsim.settings import takes_settings
+from jaxsim.settings.training import LAYOUT_SETTINGS, NETWORK_SETTINGS, RECIPE_SETTINGS
 from jaxsim.specs import Gpu, ModelShape
 from jaxsim.specs.units import GIB
 from jaxsim.training.iteration import Iteration, evaluate_best
@@ -19,6 +22,7 @@ from jaxsim.training.layer_costs import LayerCostTable, layer_cost_table, padded
 from jaxsim.training.layout import BASE_FIELDS, Layout
 from jaxsim.training.memory import Memory
 from jaxsim.training.recipe import check_count
+from jaxsim.training.scale import TrainingScale
 from jaxsim.training.schedule import Breakdown
 from jaxsim.training.space import layout_grid
 
@@ -60,44 +64,51 @@ class Ranking(NamedTuple):
         return layout_notes(self.job, self.best)
 
 
+@takes_settings(RECIPE_SETTINGS | NETWORK_SETTINGS | LAYOUT_SETTINGS)
 def train(
     model: str | Path | ModelShape,
     gpu: str | Path | Gpu | None,
     gpus: int,
     global_batch_size: int,
     top: int = 5,
+    *,
+    costs: str | Path | Costs | None = None,
+    scale: TrainingScale | None = None,
     **settings: Any,
 ) -> Ranking:
     """Time one training iteration, in a given layout or in the fastest that fits. This is `jaxsim train`.
+
+    The settings from `tp` on are the layout, and those left out of it are searched. A preset may change the
+    defaults of the others. `overlap` may also be a tuple of names.
 
     Args:
         model: A built-in model's name, the path of a config.json or its folder, or a `ModelShape`.
         gpu: A built-in GPU's name, the path of a spec sheet, or a `Gpu`. None if `costs` is given.
         gpus: The number of GPUs.
-        global_batch_size: Sequences in an iteration.
         top: How many layouts to keep, up to 1,000. Default 5.
-        **settings: Of the job, as `help(jaxsim.training_job)` describes them: `costs`, `preset`, `scale`,
-            `seq_length`, `precision`, `attention`, `dropout`, `overlap`, `grad_reduce_in_bf16`,
-            `gradient_accumulation_fusion`, `gpu_memory_utilization`, `fabric`, `hb_domain_size`, `hb_bandwidth`,
-            `hb_latency`, `nic_bandwidth`, `nic_latency`, `radix` and `oversubscription`.
-            Of the layout, as `help(jaxsim.training.Layout)` describes them: `tp`, `cp`, `dp`, `pp`, `ep`,
-            `interleave`, `micro_batch_size`, `zero_stage`, `recompute` ("none", "selective" or "full"),
-            `sequence_parallel`, `tp_hb`, `cp_hb`, `dp_hb` and `pp_hb`. What is left out of the layout is searched.
+        costs: A cost file or its contents, in place of `gpu`. Default None.
+        scale: Multipliers on the times of kernels and collectives. By default, those fitted to published runs.
+        {settings}
 
     Returns:
         A `Ranking` of the `top` fastest layouts that fit in memory.
     """
+    settings = {name: value for name, value in settings.items() if value is not None}
     fixed = {name: settings.pop(name) for name in Layout._fields if name in settings}
-    return search(training_job(model, gpu, gpus, global_batch_size, **settings), top, **fixed)
+    job = training_job(model, gpu, gpus, global_batch_size, costs=costs, scale=scale, **settings)
+    return search(job, top, **fixed)
 
 
+@takes_settings(LAYOUT_SETTINGS)
 def search(job: Job, top: int = 5, **fixed: Any) -> Ranking:
     """Evaluate every valid layout of a job, and keep the fastest that fit in memory.
+
+    The layout's settings that are None or left out are searched, unless the job's preset fixes them.
 
     Args:
         job: From `training_job`. It cannot be traced.
         top: How many layouts to keep, up to 1,000. Default 5.
-        **fixed: Fields of `Layout` to hold, as for `valid_layouts`. The others are searched.
+        {settings}
 
     Returns:
         A `Ranking`.

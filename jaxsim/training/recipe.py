@@ -1,16 +1,15 @@
 """The training settings that do not depend on the layout or the network, and their presets."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
 from jaxsim.errors import InputError
+from jaxsim.settings.training import RecipeConfig
 
-TrainingPrecision = Literal["bf16", "fp8"]
-AttentionKernel = Literal["flash", "unfused"]
-# "tp-backward" is the part of "tp" that Megatron-LM always hides, behind the GEMMs of the weights' gradients.
+_PRECISIONS = ("bf16", "fp8")
+_ATTENTION_KERNELS = ("flash", "unfused")
 Overlap = Literal["tp-backward", "tp", "cp", "ep", "pp", "dp"]
 
 MAX_COUNT = 2**24  # Of GPUs, of sequences in a batch, and of tokens in a sequence.
@@ -26,7 +25,7 @@ def check_choice(option: str, value: object, choices: tuple[object, ...]) -> Non
         raise InputError(f"{option} {value} is not modelled. Choose from {', '.join(map(str, choices))}.")
 
 
-def overlap_of(text: str) -> tuple[str, ...]:
+def _parsed_overlap(text: str) -> tuple[str, ...]:
     """Parse the value of `--overlap`: none, all, or names with commas between."""
     if text == "none":
         return ()
@@ -34,39 +33,19 @@ def overlap_of(text: str) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Recipe(RecipeConfig):
     """How a model is trained, with mixed-precision Adam in Megatron-LM.
 
-    Attributes:
-        global_batch_size: Sequences in an iteration.
-        seq_length: Tokens in a sequence.
-        precision: Of the layers' GEMMs: "bf16" (the default) or "fp8".
-        attention: "flash" (the default), or "unfused", which writes every score to memory, masked or not.
-        dropout: Whether attention and the residuals have dropout. Default False.
-        overlap: The communication that hides behind compute: some of "tp-backward", "tp", "cp", "ep", "pp" and "dp".
-            Default ("tp-backward",).
-        grad_reduce_in_bf16: Whether gradients cross the network in 16 bits, and not 32. Default False.
-        gradient_accumulation_fusion: Whether GEMMs add the weights' gradients to the running sum. Default True.
-        gpu_memory_utilization: The share of memory that tensors may fill. The rest is for libraries' buffers and
-            fragmentation. Default 0.9.
+    Its fields are described in `help(jaxsim.train)`. `overlap` is kept as a tuple of names.
     """
-
-    global_batch_size: int
-    seq_length: int
-    precision: TrainingPrecision = "bf16"
-    attention: AttentionKernel = "flash"
-    dropout: bool = False
-    overlap: Sequence[str] = ("tp-backward",)  # Each is an `Overlap`.
-    grad_reduce_in_bf16: bool = False
-    gradient_accumulation_fusion: bool = True
-    gpu_memory_utilization: float = 0.9
 
     def __post_init__(self) -> None:
         check_count("--global-batch-size", self.global_batch_size)
         check_count("--seq-length", self.seq_length)
-        check_choice("--precision", self.precision, get_args(TrainingPrecision))
-        check_choice("--attention", self.attention, get_args(AttentionKernel))
-        object.__setattr__(self, "overlap", tuple(self.overlap))  # A list could not be hashed.
+        check_choice("--precision", self.precision, _PRECISIONS)
+        check_choice("--attention", self.attention, _ATTENTION_KERNELS)
+        overlap = _parsed_overlap(self.overlap) if isinstance(self.overlap, str) else tuple(self.overlap)
+        object.__setattr__(self, "overlap", overlap)
         for name in self.overlap:
             check_choice("--overlap", name, get_args(Overlap))
         if not 0 < self.gpu_memory_utilization <= 1:

@@ -11,6 +11,8 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxsim.errors import InputError
+from jaxsim.settings import takes_settings
+from jaxsim.settings.training import LAYOUT_SETTINGS
 from jaxsim.training.job import Job
 from jaxsim.training.layout import AXES, FULL, MEMORY_OPTIONS, NONE, RECOMPUTE, SELECTIVE, ZERO_STAGES, Column, Layout
 from jaxsim.training.recipe import check_choice, check_count
@@ -18,13 +20,8 @@ from jaxsim.training.recipe import check_choice, check_count
 MAX_BASE_LAYOUTS = 2**20
 _CANDIDATES_PER_LAYOUT = 64  # That may be tried at once, which bounds the memory of listing them.
 _TILE_TOKENS = 128  # Shorter parts would leave FlashAttention's tiles part empty, which is not modelled.
-OPTIONS = {
-    "tp": "--tensor-parallel-size",
-    "cp": "--context-parallel-size",
-    "pp": "--pipeline-parallel-size",
-    "dp": "--data-parallel-size",
-    "ep": "--expert-parallel-size",
-}
+# The flags that are not named as their fields.
+OPTIONS = {name: setting.aliases[0] for name, setting in LAYOUT_SETTINGS.items() if setting.aliases}
 # The values of each memory option. A `Layout` holds the index of one.
 _OPTION_VALUES: dict[str, tuple[Any, ...]] = {
     "recompute": RECOMPUTE,
@@ -57,14 +54,15 @@ class LayoutGrids(NamedTuple):
     refusals: dict[int, str]  # Why a search has no layout.
 
 
+@takes_settings(LAYOUT_SETTINGS)
 def valid_layouts(job: Job, **fixed: Any) -> Layout:
     """List the layouts that a job can run in, whether or not they fit in memory.
 
+    A setting that is None or left out takes the preset's value, or else every value that may help.
+
     Args:
         job: From `training_job`. It cannot be traced.
-        **fixed: Fields of `Layout` to hold: `tp`, `cp`, `dp`, `pp`, `ep`, `interleave`, `micro_batch_size`,
-            `zero_stage`, `recompute` ("none", "selective" or "full"), `sequence_parallel`, `tp_hb`, `cp_hb`, `dp_hb`
-            and `pp_hb`. One that is None or left out takes the preset's value, or else every value that may help.
+        {settings}
 
     Returns:
         A `Layout` of NumPy arrays, with an element for each layout.
