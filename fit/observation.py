@@ -6,7 +6,7 @@ A serving run, a row of a table of benchmarks and a training run are all observa
 import dataclasses
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -36,7 +36,7 @@ class Requests:
     watched_until_s: float  # A request that was sent and lacks a later time had not got there by then.
 
     @classmethod
-    def of(cls, result: Result) -> Self:
+    def of(cls, result: Result) -> "Requests":
         """The times of a simulation."""
         times_s = (result.arrival_s, result.scheduled_s, result.first_token_s, result.finish_s)
         sent_s, scheduled_s, first_token_s, finish_s = map(np.asarray, times_s)
@@ -60,22 +60,22 @@ class Requests:
             "e2el": self.finish_s - self.sent_s,
         }
 
-    def until(self, time_s: float) -> Self:
+    def until(self, time_s: float) -> "Requests":
         """The times that were known at `time_s`."""
         sent_s, first_token_s, finish_s = (
             np.where(each_s <= time_s, each_s, np.nan) for each_s in (self.sent_s, self.first_token_s, self.finish_s)
         )
         wait_s = np.where(np.isnan(first_token_s), np.nan, self.queue_wait_s)
         watched_until_s = min(time_s, self.watched_until_s)
-        return type(self)(sent_s, first_token_s, finish_s, wait_s, self.output_tokens, watched_until_s)
+        return Requests(sent_s, first_token_s, finish_s, wait_s, self.output_tokens, watched_until_s)
 
-    def only(self, chosen: Bool[np.ndarray, " n"]) -> Self:
+    def only(self, chosen: Bool[np.ndarray, " n"]) -> "Requests":
         """The times of the chosen requests, with the others' unknown."""
         names = ("sent_s", "first_token_s", "finish_s", "queue_wait_s")
         kept_s: dict[str, Any] = {name: np.where(chosen, getattr(self, name), np.nan) for name in names}
         return dataclasses.replace(self, **kept_s)
 
-    def samples_s(self, paired_with: Self | None = None) -> Samples:
+    def samples_s(self, paired_with: "Requests | None" = None) -> Samples:
         """The latencies that are known, or else those of the requests whose latencies `paired_with` knows."""
         own_s = self.latencies_s()
         known_s = own_s if paired_with is None else paired_with.latencies_s()
@@ -111,7 +111,7 @@ class Measurement(NamedTuple):
     is_derived: bool = False
 
     @classmethod
-    def of(cls, requests: Requests) -> Self:
+    def of(cls, requests: Requests) -> "Measurement":
         """The measurement of a run whose every request was timed."""
         return cls(statistics_ms(requests.samples_s()), requests, is_paired=True)
 

@@ -112,6 +112,7 @@ def test_every_model_precision_and_split_is_set_up_wherever_it_fits(table_of):
         (f"{LLAMA},h200,fp8,4,1024,128,0,100,10", "line 3: max_concurrency is '0'"),
         (f"{LLAMA},h200,fp8,two,1024,128,8,100,10", "line 3: tensor_parallel_size is 'two'"),
         (f"{LLAMA},h200,fp8,4,1024,128,8,-5,10", "line 3: mean_ttft_ms is '-5"),
+        (f"{LLAMA},h200,fp8,0,1024,128,8,100,10", "line 3: tensor_parallel_size is 0"),
         (",h200,fp8,4,1024,128,8,100,10", "line 3: model is ''"),
     ],
 )
@@ -214,6 +215,14 @@ def test_a_refused_rows_own_settings_do_not_stop_the_table(table_of):
     assert list(map(bool, refusals(table))) == [False, True]
 
 
+def test_a_zero_limit_is_the_default_and_one_out_of_bounds_is_named(table_of):
+    row, header = f"{LLAMA},h200,fp8,4,1024,128,8,100,10", f"{HEADER},max_num_seqs,replicas,gpu_memory_utilization"
+    zeros, empty = table_of(f"{row},0,0,0", f"{row},,,", header=header)
+    assert zeros.settings == empty.settings
+    with pytest.raises(jaxsim.InputError, match="line 2: gpu_memory_utilization is 90"):
+        table_of(f"{row},,,90", header=header)
+
+
 def test_only_repeats_share_a_cell(table_of):
     rows = (
         f"{LLAMA},h200,fp8,4,1024,128,{clients},100,10,{engine}" for engine in ("vllm", "sglang") for clients in (8, 16)
@@ -223,7 +232,7 @@ def test_only_repeats_share_a_cell(table_of):
 
 
 def test_every_setting_is_a_column_and_a_key_of_a_result(table_of, tmp_path):
-    examples = {bool: ("Yes", True), int: ("3", 3), float: ("0.5", 0.5), str: ("mine", "mine")}
+    examples = {bool: ("Yes", True), int: ("8", 8), float: ("1.0", 1.0), str: ("mine", "mine")}
     given = {
         name: ("7 units", "7 units") if setting.is_quantity else examples[setting.type]
         for name, setting in RECORDED_SETTINGS.items()

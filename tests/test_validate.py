@@ -63,7 +63,7 @@ def test_each_trial_is_scored_alone_and_a_cell_has_students_interval(matrix):
     assert light.to_numpy() == pytest.approx(np.tile([2, -15, -15 - 63.53, -15 + 63.53], (15, 1)), abs=0.02)
     assert heavy.bias_percent.abs().max() < 1e-3 and heavy.low_percent.isna().all()
     assert validation.cells.diagnostic.to_dict() == {"heavy": True, "light": False}
-    assert not jaxsim.validate(matrix, diagnostic_queue_wait_s=60).cells.diagnostic.any()
+    assert not jaxsim.validate(matrix, diagnostic_queue_wait_s=60.0).cells.diagnostic.any()
 
 
 def test_the_command_prints_one_object_and_writes_rows_and_a_page(matrix, tmp_path):

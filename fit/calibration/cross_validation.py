@@ -1,7 +1,7 @@
 """Scoring a calibration on measurements that it was not fitted to."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from jaxtyping import Bool
@@ -16,6 +16,7 @@ from jaxsim.fit.prediction.setups import Setup
 _MOST_STEPS = 100  # A fold's steps simulate nothing, so it may take as many as it needs.
 
 
+@runtime_checkable
 class SetupsModel(Model, Protocol):
     """A model of the residuals of some setups, one setup's after another's."""
 

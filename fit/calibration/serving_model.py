@@ -118,8 +118,8 @@ def _with_changes(deployment: Deployment | Disaggregated, changes: dict[str, flo
 def _table_slopes(deployment: Deployment | Disaggregated, cluster: Cluster, fields: list[str]) -> Cluster:
     """The cluster's float arrays, each as its slopes by `fields` along a leading axis.
 
-    They are finite differences on the host. JAX's derivative of the pricing gives the same, but is compiled anew for
-    every model and layout, which takes longer than the whole fit.
+    They are finite differences on the host, within about 0.01% of JAX's derivative of the pricing. That derivative
+    would be compiled anew for each kind of model and layout, which takes longer than all the differences of a fit.
     """
     nudges = np.array([_NUDGE * usual_spread(field) for field in fields])
     nudged = [_with_changes(deployment, {field: nudge}).cluster() for field, nudge in zip(fields, nudges, strict=True)]

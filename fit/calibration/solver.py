@@ -3,11 +3,12 @@
 The simulator's values jump a little whenever a request moves to another step, while its slopes follow the trend. So the
 slopes only propose a step, and the exact loss accepts or shortens it. Near the optimum those jumps are larger than
 what a step can gain, and the lowest loss is only the luckiest. There the proposals of several exact runs are averaged.
-A solver for smooth problems stops at the first such jump.
+
+SciPy's `least_squares` can stand in for the whole descent or for `_least_loss`, but takes longer in both.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -40,6 +41,7 @@ class Noise(NamedTuple):
         return self.weight * ~(self.is_bound & (residuals >= 0))
 
 
+@runtime_checkable
 class Model(Protocol):
     """What the solver fits: residuals as a function of the terms' changes."""
 

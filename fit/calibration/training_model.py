@@ -70,7 +70,10 @@ class TrainingModel(TimeShares):
 
 
 def _seconds_by_ratio(setup: TrainingSetup) -> Float[np.ndarray, " ratios"]:
-    """The part of the iteration's time that each ratio accounts for: the time's slope by the ratio's logarithm."""
+    """The part of the iteration's time that each ratio accounts for: the time's slope by the ratio's logarithm.
+
+    Since the time is linear, one batch of differences gives it exactly, and several times as fast as `jax.jacfwd`.
+    """
     ratios = np.array(setup.job.scale)
     nudged = setup.with_scale(TrainingScale(*ratios[:, None] * (1 + _NUDGE * np.eye(len(ratios), len(ratios) + 1))))
     *nudged_s, time_s = np.asarray(iteration(nudged.job, nudged.layout).time_s)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from jaxsim.costs import Costs, load_costs
 from jaxsim.errors import InputError
@@ -18,9 +18,10 @@ from jaxsim.serving.cluster import Cluster
 from jaxsim.specs import Gpu, load_gpu
 
 # Called with a stage's name, how much of it is done, and its total if that is known.
-Progress = Callable[[str, float, float | None], None]
+Progress = Callable[[str, int, int | None], None]
 
 
+@runtime_checkable
 class _Kind(Protocol):
     """What sets up the observations of one kind. It is made from all of them, and the overrides."""
 
@@ -31,7 +32,7 @@ class _Kind(Protocol):
         """What a reader of the errors has to know."""
 
 
-def quietly(stage: str, done: float, total: float | None) -> None:
+def quietly(stage: str, done: int, total: int | None) -> None:
     """Show no progress."""
 
 

@@ -130,7 +130,7 @@ class Benchmarks:
             "model": model,
             "gpu": None if costs else self._overrides.gpu or gpu,
             "costs": costs,
-            "gpu_memory_utilization": memory_share or settings.get("gpu_memory_utilization") or _MEMORY_UTILIZATIONS[0],
+            "gpu_memory_utilization": memory_share or settings.get("gpu_memory_utilization", _MEMORY_UTILIZATIONS[0]),
         }
         (deployment,) = deployment_of(**settings | self._overrides.settings).pools
         if is_old and MEASURED_KERNELS.name in deployment.shard.server_groups:

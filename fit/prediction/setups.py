@@ -1,7 +1,7 @@
 """An observation with the simulated system that stands for it: a deployment, or a training job."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -77,7 +77,7 @@ class TrainingSetup(NamedTuple):
         except InputError as error:
             return Prediction(self.observation, {}, str(error))
 
-    def with_scale(self, scale: TrainingScale) -> Self:
+    def with_scale(self, scale: TrainingScale) -> "TrainingSetup":
         return self._replace(job=dataclasses.replace(self.job, scale=scale))
 
 

@@ -50,8 +50,11 @@ def read_benchmark_table(path: Path) -> list[Observation]:
         settings = {"model": row["model"], "gpu": row["gpu"]}
         if not row["refusal"]:  # Other engines spell their settings in their own ways.
             settings |= _settings(row, f"{path}, line {line}")
-        shortest_share = None if math.isnan(row["min_length_ratio"]) else row["min_length_ratio"]
-        load = ClosedLoop(*(row[size] for size in LOAD), row["num_prompts"] or None, shortest_share)  # type: ignore[call-arg]
+        load = ClosedLoop(
+            **{size: row[size] for size in LOAD},
+            num_prompts=row["num_prompts"] or None,
+            min_length_ratio=None if math.isnan(row["min_length_ratio"]) else row["min_length_ratio"],
+        )
         whole = _DEPLOYMENT | settings
         # Repeats are trials of one cell, which is named after the first.
         experiment = repr([sorted(whole.items()), load, row["engine_version"]])
@@ -106,17 +109,23 @@ def _checked_rows(path: Path) -> pd.DataFrame:
 
 
 def _settings(row: Mapping[Any, Any], source: str) -> dict[str, Any]:
+    """The settings in the row's filled cells, converted and checked. Errors name `source`."""
     filled = {name: text for name in RECORDED_SETTINGS if (text := row.get(name))}
     filled |= {name: filled[name].lower() for name in _PRECISIONS if name in filled}
-    # Tables write 0 for a limit or a count that was left at its default.
-    return {
-        name: value
-        for name, value in settings_in(filled, source).items()
-        if type(value) is not int or value != 0 or name in _DEPLOYMENT
-    }
+    settings = {}
+    for name, value in settings_in(filled, source).items():
+        setting = RECORDED_SETTINGS[name]
+        if setting.type in (int, float) and not setting.is_quantity:
+            # Tables write 0 for a limit that was left at its default.
+            if value == 0 and (setting.min or setting.above is not None) and name not in _DEPLOYMENT:
+                continue
+            setting.checked(value, f"{source}: {name}")
+        settings[name] = value
+    return settings
 
 
 def _refusal(row: Mapping[Any, str]) -> str:
+    """Why the row cannot be simulated as it ran; empty if it can."""
     engines = row["engine"], row["framework"], named_engine(f"{row['backend']} {row['engine_version']}")
     if refusal := next(filter(None, map(engine_refusal, engines)), ""):
         return refusal
