@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import jaxsim
 from jaxsim.costs import Calibration, Costs, KernelCosts
+from jaxsim.serving.engines import DEFAULT_ENGINE
 from jaxsim.specs import Parallelism
 from jaxsim.step import Shard, hardware_of, step_cost, uniform_batch
 
@@ -82,7 +83,10 @@ def run_fit(source: Source, output: Path, *flags: str) -> dict[str, Any]:
 def step_ratios(costs: Costs, degree: int) -> list[str]:
     """The fitted time of each of `STEPS`, over its time by the pack alone."""
     fitted, pack = (
-        step_cost(Shard(costs.model, Parallelism(degree), kernels, hardware_of(costs.gpu)), Calibration())
+        step_cost(
+            Shard(costs.model, Parallelism(degree), kernels, hardware_of(costs.gpu), DEFAULT_ENGINE.kernels),
+            Calibration(),
+        )
         for kernels in (costs.kernels(costs.model, degree), KernelCosts())
     )
     times_s = [[cost.step_s(uniform_batch(cost, 0, *sizes)) for cost in (fitted, pack)] for sizes in STEPS.values()]

@@ -15,14 +15,16 @@ from sklearn.ensemble import RandomForestRegressor
 
 from jaxsim.costs import expected_active_experts
 from jaxsim.costs.pack import OPERATORS, AttentionShape, GemmShape, GpuPack, MoeShape, PackError, load_pack
+from jaxsim.costs.pack.attention import unit_work
 from jaxsim.costs.pack.collective import COLLECTIVES, ring_share
-from jaxsim.costs.pack.shape import Shape
+from jaxsim.costs.pack.moe import expert_weights
 from jaxsim.fit.holdout import ErrorSummary, summarise
 from jaxsim.fit.kernels.pack import held_out_shape_errors, read_pack_rows, with_fitted, with_projections
 from jaxsim.fit.pack import UNNAMED_MLA_MODELS
 from jaxsim.fit.profiles.layer import MlaSizes
 from jaxsim.fit.profiles.shapes import by_row, roofline, shape_columns
 from jaxsim.specs import BYTES_PER_ELEMENT, BYTES_PER_WEIGHT, load_gpu, load_model
+from jaxsim.specs.operators import Shape
 
 LONG_CONTEXT = 1024
 CACHED_PROFILES = {"rtxpro6000-llama-3.1-8b": "Meta-Llama-3.1-8B", "rtxpro6000-qwen3-30b-a3b": "Qwen3-30B-A3B"}
@@ -46,9 +48,9 @@ def moved_bytes(shape: Shape, *sizes: np.ndarray, operator: str) -> np.ndarray:
     if isinstance(shape, MoeShape):
         activation_bytes = 2 * sizes[0] * shape.hidden_size * BYTES_PER_ELEMENT
         active = expected_active_experts(shape, sizes[0]) / shape.ep
-        return active * shape.expert_weights() * weight_bytes + activation_bytes
+        return active * expert_weights(shape) * weight_bytes + activation_bytes
     queries, keys = sizes[:2] if operator.endswith("decode") else [sizes[0] * sizes[2]] * 2
-    return queries * shape.unit().activation_bytes + keys * shape.unit().kv_bytes
+    return queries * unit_work(shape).activation_bytes + keys * unit_work(shape).kv_bytes
 
 
 def plain_roofline(pack: GpuPack, operator: str, _: pd.DataFrame, test: pd.DataFrame) -> np.ndarray:
@@ -116,7 +118,7 @@ def check_cached_prefill(profiles: Path) -> None:
         model = load_model(name)
         for gpus in (1, 2):
             rows = pd.read_csv(profiles / folder / f"tp{gpus}" / "attention.csv").query("n_decode == 0 < kv_prefill")
-            shape = AttentionShape(model.heads // gpus, model.local_kv_heads(gpus), model.head_dim)
+            shape = model.attention_shape(gpus)
             errors = 1e6 * load_pack("rtxpro6000").prefill_s(shape, rows.prefill_chunk, rows.kv_prefill) / rows.time_us
             print_row(f"{name}, TP {gpus}", str(len(rows)), summarise(errors - 1), f"{errors.median() - 1:+.0%}")
 

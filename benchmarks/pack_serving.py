@@ -13,9 +13,10 @@ import pandas as pd
 from serving_accuracy import errors_percent
 
 from jaxsim.costs import Calibration, DerivedTerms, KernelCosts
-from jaxsim.costs.median_pack import median_pack
 from jaxsim.costs.pack import PACK_FAMILIES, nearest_pack, spec_sheet
+from jaxsim.costs.pack.median import median_pack
 from jaxsim.fit.derived import fit_derived_terms, profile_ratios
+from jaxsim.serving.engines import DEFAULT_ENGINE
 from jaxsim.specs import Parallelism, load_gpu, load_model
 from jaxsim.step import Hardware, Shard, hardware_of, step_cost, uniform_batch
 from jaxsim.topology import make_fabric
@@ -63,7 +64,10 @@ def spec_sheet_errors(gpu_name: str, choose=median_pack) -> pd.DataFrame:
 
     def steps_s(name: str, hardware: Hardware) -> np.ndarray:
         model, fabric = load_model(name), make_fabric(gpu, gpu.hb_domain_size, pack=hardware.source)
-        cost = step_cost(Shard(model, Parallelism(MODELS[name]), KernelCosts(), hardware, fabric), Calibration())
+        cost = step_cost(
+            Shard(model, Parallelism(MODELS[name]), KernelCosts(), hardware, DEFAULT_ENGINE.kernels, fabric),
+            Calibration(),
+        )
         return np.asarray(_steps_s(cost, model.sliding_window, np.array(steps)))
 
     errors = {name: steps_s(name, hardware_of(gpu, others)) / steps_s(name, hardware_of(gpu)) - 1 for name in MODELS}

@@ -26,11 +26,14 @@ from jaxsim.fit.kernels.operators import (
     has_unequal_contexts,
 )
 from jaxsim.fit.measurements import Measurements
+from jaxsim.fit.profiles.layer import layer_sizes
 from jaxsim.fit.sources import read_profile
 from jaxsim.fit.table import S_PER_US, read_csv
+from jaxsim.serving.engines import DEFAULT_ENGINE
 from jaxsim.specs import Parallelism
+from jaxsim.specs.operators import Elementwise
 from jaxsim.step import Batch, Shard, hardware_of, step_cost
-from jaxsim.step.operators import sampler_s, stream_s
+from jaxsim.step.sources.formula import sampler_s, stream_s
 
 # From terms to each row's predicted over measured time, by kind of row.
 Ratios = Callable[[DerivedTerms], dict[str, Any]]
@@ -98,7 +101,9 @@ def _folder_ratios(folder: Path, use_skew: bool | None) -> Iterator[Ratios]:
     if profile.model is None or not (folder / "meta.yaml").is_file():
         raise InputError(f"{folder} is not one of LLMServingSim's profiles. Give a folder with meta.yaml and tpN.")
     for degree, rows in profile.by_degree.items():
-        shard = Shard(profile.model, Parallelism(degree), KernelCosts(), hardware_of(profile.gpu))
+        shard = Shard(
+            profile.model, Parallelism(degree), KernelCosts(), hardware_of(profile.gpu), DEFAULT_ENGINE.kernels
+        )
         yield _streaming_ratios(shard, folder / f"tp{degree}")
         if shard.runs_flash_attention_2:
             yield _attention_ratios(shard, rows)
@@ -107,7 +112,8 @@ def _folder_ratios(folder: Path, use_skew: bool | None) -> Iterator[Ratios]:
 def _streaming_ratios(shard: Shard, folder: Path) -> Ratios:
     """The kernels that only read and write their tensors. A `Profile` holds their sum, so the files are read again."""
     # The profiler copies qk_norm's times from one tensor-parallel size to the next, though the heads are split.
-    bytes_per_token = {name: stream.bytes_per_token for name, stream in shard.streams.items() if name != "qk_norm"}
+    streams = [each for each in shard.operators if isinstance(each, Elementwise) and each.name != "qk_norm"]
+    bytes_per_token = {stream.name: stream.bytes_per_token for stream in streams}
     dense = read_csv(folder / "dense.csv").query("layer in @bytes_per_token and time_us > 0")
     sampler = read_csv(folder / "per_sequence.csv").query("layer == 'sampler' and time_us > 0")
     moved_bytes = (dense.tokens * dense.layer.map(bytes_per_token)).to_numpy()
@@ -126,6 +132,7 @@ def _streaming_ratios(shard: Shard, folder: Path) -> Ratios:
 def _attention_ratios(shard: Shard, rows: Measurements) -> Ratios:
     """Decodes of unequal contexts, and decodes beside a prefill."""
     decodes, mixed = rows["decode"], rows["mixed"]
+    kv_heads = max(1, layer_sizes(shard.model).kv_heads // shard.parallelism.tensor)
     prefill, decode = fit_prefill(rows["prefill"], "ramps"), fit_decode(decodes[~has_unequal_contexts(decodes)])
     kinds: dict[str, pd.DataFrame] = {
         "unequal decodes": decodes[has_unequal_contexts(decodes) & has_long_contexts(decodes)],
@@ -134,7 +141,7 @@ def _attention_ratios(shard: Shard, rows: Measurements) -> Ratios:
     }
 
     def ratios(terms: DerivedTerms) -> dict[str, Array]:
-        unequal: Any = UnequalDecodes(decode, shard.model.local_kv_heads(shard.parallelism.tensor), terms)
+        unequal: Any = UnequalDecodes(decode, kv_heads, terms)
         kernels = KernelCosts(attention=AttentionCost(prefill, unequal))
         derived = dataclasses.replace(shard, kernels=kernels, hardware=dataclasses.replace(shard.hardware, terms=terms))
         cost = step_cost(derived, Calibration())

@@ -29,7 +29,7 @@ def choose_gpu(given: Gpu | str | Path | None, devices: Mapping[str, Path], file
         found = " and ".join(f"{path} is of {name}" for name, path in known.items())
         raise InputError(f"{found}. A cost file holds one GPU; fit them separately.")
     if given is not None:
-        gpu = given if isinstance(given, Gpu) else load_gpu(given)
+        gpu = load_gpu(given)
         for name, path in known.items():
             if gpu.name in BUILTIN_GPUS and gpu.name != name:
                 raise InputError(f"{path} was measured on {name}, not on {gpu.name}. Leave out --gpu, or that file.")

@@ -12,7 +12,7 @@ from jaxsim.costs import AttentionWork, Provenance
 from jaxsim.fit.profiles.layer import ProfiledLayer
 from jaxsim.fit.profiles.usable import OperatorRows, PackRows
 from jaxsim.fit.table import Table
-from jaxsim.specs import Gpu, ModelShape
+from jaxsim.specs import Gpu, Model
 
 # The families of one model's kernels, each of which is fitted by itself.
 Family = Literal["layer", "embedding", "head", "prefill", "chunks", "decode", "mixed", "moe"]
@@ -49,7 +49,7 @@ class Profile:
             None if there are none.
     """
 
-    model: ModelShape | None
+    model: Model | None
     gpu: Gpu
     provenance: Provenance
     by_degree: dict[int, Measurements]
@@ -89,8 +89,8 @@ class ReadSettings:
     """
 
     gpu: Gpu
-    model: ModelShape | None = None
-    given_model: ModelShape | str | Path | None = None
+    model: Model | None = None
+    given_model: Model | str | Path | None = None
     use_skew: bool | None = None
 
     @property
@@ -128,7 +128,7 @@ class Reader(ABC):
     def recognises(path: Path) -> bool:
         """Whether the file is in this format."""
 
-    def timed_model(self, model: ModelShape) -> ModelShape:
+    def timed_model(self, model: Model) -> Model:
         """`model` with the precisions that the files timed."""
         return model
 

@@ -19,13 +19,14 @@ from jaxsim.fit.kernels.pack import fit_pack_rows
 from jaxsim.fit.measurements import Profile
 from jaxsim.fit.sources import Paths, read_profile
 from jaxsim.fit.table import unusable_rows_text
-from jaxsim.specs import Gpu, ModelShape, Parallelism
+from jaxsim.serving.engines import DEFAULT_ENGINE
+from jaxsim.specs import Gpu, Model, Parallelism
 from jaxsim.step import Shard, hardware_of
 
 
 def fit_profile(
     paths: Paths,
-    model: ModelShape | str | Path | None = None,
+    model: Model | str | Path | None = None,
     gpu: Gpu | str | Path | None = None,
     *,
     prefill_form: PrefillForm = "ramps",
@@ -37,7 +38,7 @@ def fit_profile(
     Args:
         paths: A file or folder from one GPU, or a list of them, in any mix of the formats of LLMServingSim, Frontier,
             Vidur, AIConfigurator and nccl-tests.
-        model: A model's name, `config.json` or `ModelShape`. Needed for a per-model profile or an MLA table that does
+        model: A model's name, `config.json` or `Model`. Needed for a per-model profile or an MLA table that does
             not name its model. By default, the one that the files name.
         gpu: A GPU's built-in name, spec sheet or `Gpu`. By default, the built-in GPU that the files name.
         prefill_form: The form of prefill attention: "ramps" (the default), or the stiffer "reference", which is
@@ -80,7 +81,9 @@ def fit_costs(
     for degree, rows in profile.by_degree.items():
         if profile.model is not None and (rows := trainable(rows, provenance)):
             progress(f"TP {degree}: fitting {sum(map(len, rows.values())):,} rows, and again with sizes held out")
-            shard = Shard(profile.model, Parallelism(degree), KernelCosts(), hardware_of(gpu, pack))
+            shard = Shard(
+                profile.model, Parallelism(degree), KernelCosts(), hardware_of(gpu, pack), DEFAULT_ENGINE.kernels
+            )
             corrected = rows if keep_launch else without_launch(rows, shard, provenance.notes)
             corrected = with_contexts(corrected, shard, provenance.notes)
             by_degree[degree] = fit_kernels(corrected, gate.form, measured_range(rows))

@@ -26,7 +26,7 @@ from jaxsim.fit.profiles.layer import mla_sizes
 from jaxsim.fit.profiles.llmservingsim import LlmServingSim
 from jaxsim.fit.profiles.usable import OperatorRows, collective_operator_rows, usable_collectives, usable_pack_rows
 from jaxsim.fit.table import empty_provenance, leave_out, read_csv
-from jaxsim.specs import Gpu, ModelShape, load_model
+from jaxsim.specs import Gpu, Model, load_model
 
 Paths = str | Path | Sequence[str | Path]
 
@@ -41,7 +41,7 @@ _COMPANION_SUFFIXES = (".md", ".yaml", ".json", ".toml")  # Such files lie besid
 
 def read_profile(
     paths: Paths,
-    model: ModelShape | str | Path | None = None,
+    model: Model | str | Path | None = None,
     gpu: Gpu | str | Path | None = None,
     *,
     use_skew: bool | None = None,
@@ -51,7 +51,7 @@ def read_profile(
     Args:
         paths: A file or folder, or a list of them, in any mix of the formats of LLMServingSim, Frontier, Vidur,
             AIConfigurator and nccl-tests.
-        model: A model's name, `config.json` or `ModelShape`. Needed for a per-model profile or an MLA table that does
+        model: A model's name, `config.json` or `Model`. Needed for a per-model profile or an MLA table that does
             not name its model. By default, the one that the files name.
         gpu: A GPU's built-in name, spec sheet or `Gpu`. By default, the built-in GPU that the files name.
         use_skew: Whether to read LLMServingSim's `skew.csv`, its batches of unequal contexts. By default it is read
@@ -137,7 +137,7 @@ def _unknown_format(path: Path) -> InputError:
     )
 
 
-def _choose_model(given: ModelShape | str | Path | None, readers: Sequence[Reader]) -> ModelShape | None:
+def _choose_model(given: Model | str | Path | None, readers: Sequence[Reader]) -> Model | None:
     """The model of the per-model files, as they timed it. None if there are no such files."""
     files = {name: path for reader in readers for name, path in reader.models.items()}
     if not files:
@@ -148,7 +148,7 @@ def _choose_model(given: ModelShape | str | Path | None, readers: Sequence[Reade
         raise InputError(f"{found}. A cost file holds one model; fit them separately.")
     if given is None and not names:
         raise InputError(f"{files[None]} does not say which model it is of. Give --model a name or a config.json.")
-    model = given if isinstance(given, ModelShape) else load_model(given or names[0])
+    model = given if isinstance(given, Model) else load_model(given or names[0])
     if mla_sizes(model) is not None:
         raise InputError(f"{model.name} has MLA, whose per-model profiles are not read. Simulate it with --gpu.")
     model = model.quantized(kv_cache_dtype="bfloat16")  # No profiler here times another.

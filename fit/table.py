@@ -9,8 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from jaxsim.costs import Provenance
-from jaxsim.errors import InputError
-from jaxsim.specs.names import nearest
+from jaxsim.errors import InputError, nearest
 from jaxsim.tables import Cells, numbers, read_table
 
 S_PER_US = 1e-6

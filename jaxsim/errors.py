@@ -1,6 +1,7 @@
 """The one exception and the one warning that users are meant to see, and the check of an argument's type."""
 
-from collections.abc import Callable, Mapping
+import difflib
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, get_args
 
 IN_WORDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", type(None): "None"}
@@ -36,3 +37,16 @@ def check_types(function: Callable[..., Any], arguments: Mapping[str, object]) -
         kinds, value = get_args(annotation) or (annotation,), arguments.get(name)
         if name in arguments and Any not in kinds:
             check_type(name, value, *kinds)
+
+
+def nearest(name: str, known: Iterable[str], likeness: float = 0.5) -> str:
+    """A question that names the nearest of the `known` names, or nothing if none is near."""
+    spelling = {each.lower(): each for each in known}
+    found = difflib.get_close_matches(name.lower(), spelling, n=1, cutoff=likeness)
+    return f"Did you mean {spelling[found[0]]}? " if found else ""
+
+
+def suggest(name: str, known: Iterable[str], label: str = "Built in") -> str:
+    """A sentence or two: the `nearest` of the `known` names, and all of them under `label`."""
+    names = list(dict.fromkeys(known))
+    return f"{nearest(name, names)}{label}: {', '.join(names)}."

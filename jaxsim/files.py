@@ -165,12 +165,12 @@ def read_toml(path: str | Path, what: str) -> dict[str, Any]:
 
 
 def check_format(document: Any, source: str | Path, what: str, format_name: str, version: int) -> None:
-    """Refuse a `document` that was read from `source` unless its "format" and "version" are these."""
+    """Refuse a `document` that was read from `source` unless it is in this format, at `version` or an earlier one."""
     if not isinstance(document, dict) or document.get("format") != format_name:
         raise InputError(f"{source} is not {what}. Give one that jaxsim wrote.")
-    if document.get("version") != version:
+    if document.get("version") not in range(1, version + 1):
         raise InputError(
-            f"{source} has format version {document.get('version')!r}, and this jaxsim reads version {version}. "
+            f"{source} has format version {document.get('version')!r}, and this jaxsim reads up to {version}. "
             "Upgrade jaxsim, or make the file again."
         )
 

@@ -48,7 +48,7 @@ def test_expected_experts_match_random_routing():
 
 
 def test_kernels_are_float_arrays_and_serve_any_depth():
-    kernels = COSTS.kernels(dataclasses.replace(QWEN, name="shallow", layers=2), 2)
+    kernels = COSTS.kernels(dataclasses.replace(QWEN, kinds=[(kind, range(2)) for kind, _ in QWEN.kinds]), 2)
     assert {(isinstance(leaf, jax.Array), leaf.dtype.name) for leaf in jax.tree.leaves(kernels)} == {(True, "float64")}
 
 

@@ -14,6 +14,7 @@ from jaxsim.costs.pack import GemmShape, load_pack
 from jaxsim.errors import InputError
 from jaxsim.fit import fit_profile, read_profile
 from jaxsim.fit.kernels.operators import chunks_s
+from jaxsim.serving.engines import DEFAULT_ENGINE
 from jaxsim.specs import Parallelism, load_gpu, load_model
 from jaxsim.step import Shard, hardware_of, step_cost, uniform_batch
 
@@ -103,7 +104,9 @@ def test_prefills_without_cached_tokens_keep_their_times_and_grow_as_the_pack_do
     costs = fit(files.write(tmp_path, attention=files.attention(contexts=())))
     fitted_s = costs.by_degree[1].attention.prefill(np.array(512), np.array([0, 8192]))
     pack_s = H100.prefill_s(
-        Shard(costs.model, Parallelism(), KernelCosts(), hardware_of(costs.gpu)).attention_shape(),
+        Shard(
+            costs.model, Parallelism(), KernelCosts(), hardware_of(costs.gpu), DEFAULT_ENGINE.kernels
+        ).attention_shape(),
         512,
         np.array([0, 8192]),
     )
@@ -302,7 +305,9 @@ def test_real_kernel_only_profiles_give_steps_near_the_packs(shared_data):
     assert costs.model == load_model("Meta-Llama-3.1-405B").quantized("fp8")
     assert costs.by_degree[8].attention.decode is None  # Its batches share their KV blocks.
     fitted, pack = (
-        step_cost(Shard(costs.model, Parallelism(8), kernels, hardware_of(costs.gpu)), Calibration())
+        step_cost(
+            Shard(costs.model, Parallelism(8), kernels, hardware_of(costs.gpu), DEFAULT_ENGINE.kernels), Calibration()
+        )
         for kernels in (costs.kernels(costs.model, 8), KernelCosts())
     )
     for sizes in [(1, 1024, 0, 0), (64, 2048, 0, 0), (0, 0, 2048, 2048)]:

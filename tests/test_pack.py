@@ -11,7 +11,6 @@ from jaxsim.costs.pack import (
     BUILTIN_PACK_FOLDER,
     COLLECTIVES,
     PACK_FAMILIES,
-    PRECISIONS,
     AttentionShape,
     GemmShape,
     MlaShape,
@@ -26,7 +25,7 @@ from jaxsim.costs.pack import (
     spec_sheet,
 )
 from jaxsim.errors import InputError
-from jaxsim.specs import load_gpu
+from jaxsim.specs import BYTES_PER_WEIGHT, load_gpu
 
 SIZES = np.unique(np.concatenate([np.arange(600), np.geomspace(600, 2**22, 200).round()]))
 LLAMA = AttentionShape(32, 8, 128)
@@ -92,7 +91,7 @@ def test_far_outside_what_was_measured_times_follow_the_roofline(gpu):
 @pytest.mark.parametrize("gpu", PACK_FAMILIES)
 def test_every_pack_prices_every_precision(gpu):
     pack = load_pack(gpu)
-    for precision in PRECISIONS:
+    for precision in BYTES_PER_WEIGHT:
         assert 2e-6 < pack.gemm_s(GemmShape(4096, 4096, precision), 1) < 1e-4
         assert 1e-5 < pack.moe_s(MoeShape(2048, 768, 128, 8, precision=precision), 1) < 5e-4
     assert 0 < pack.decode_coefficients(MlaShape(16, "fp8"), 1)[0] < 1e-4

@@ -10,8 +10,8 @@ import pytest
 from jaxsim.costs.pack import AttentionShape, GemmShape, MlaShape, load_pack
 from jaxsim.errors import InputError
 from jaxsim.fit import fit_profile
-from jaxsim.fit.kernels.pack import held_out_shape_errors, predicted_s, read_pack_rows, with_projections
-from jaxsim.fit.pack import UNNAMED_MLA_MODELS, fit_pack
+from jaxsim.fit.kernels.pack import fit_pack, held_out_shape_errors, predicted_s, read_pack_rows, with_projections
+from jaxsim.fit.pack import UNNAMED_MLA_MODELS
 from jaxsim.fit.profiles.usable import TOO_FAST
 from jaxsim.specs import load_gpu
 

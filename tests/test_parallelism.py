@@ -12,11 +12,13 @@ from serving_accuracy import STATED_LINK, TWO_GPU_RUN, errors_percent
 
 import jaxsim
 from jaxsim.costs import Calibration
+from jaxsim.costs.pack import MoeShape
 from jaxsim.specs import Parallelism, load_gpu, load_model
 from jaxsim.step import Batch, uniform_batch
-from jaxsim.step.communication import exchanges_s
+from jaxsim.step.communication import communication_times
 from jaxsim.step.cost import GRIDS
-from jaxsim.step.experts import busiest_visits, experts_s, most_active_experts
+from jaxsim.step.experts import busiest_visits, most_active_experts
+from jaxsim.step.sources import operator_costs
 from jaxsim.topology import Group, collective_s, dispatch_s, joined_group, make_fabric, nested_groups, placed_group
 
 LLAMA, QWEN, R1 = map(load_model, ("Meta-Llama-3.1-8B", "Qwen3-30B-A3B", "DeepSeek-R1"))
@@ -71,7 +73,7 @@ def test_stages_hold_each_weight_once_and_ranks_share_only_the_experts():
 
     assert blocks(LLAMA, data_parallel_size=4) == blocks(LLAMA) < blocks(LLAMA, pipeline_parallel_size=2) / 2
     half_the_experts_bytes = 48 * 64 * 3 * 2048 * 768 * 2
-    freed_blocks = (half_the_experts_bytes - 2**29) / (16 * 48 * QWEN.kv_bytes())  # NCCL's buffers take some.
+    freed_blocks = (half_the_experts_bytes - 2**29) / (16 * QWEN.cache_bytes())  # NCCL's buffers take some.
     for whole in (False, True):
         shared = blocks(QWEN, data_parallel_size=2, enable_expert_parallel=whole)
         assert shared - blocks(QWEN) == pytest.approx(freed_blocks, abs=1)
@@ -96,6 +98,12 @@ def test_the_busiest_gpu_is_as_in_sampled_routing(gpus, skew):
         assert most_active_experts(QWEN, split, tokens) == pytest.approx((visits > 0).sum(-1).max(-1).mean(), rel=0.1)
 
 
+def experts_s(shard, tokens):
+    """In one layer."""
+    (cost,) = (cost for cost in operator_costs(shard) if cost.part.role == "experts")
+    return cost.time_s(tokens) / shard.model.moe_layers
+
+
 def test_a_packs_imbalance_is_counted_once_and_skew_raises_it():
     def shard(**settings):
         return jaxsim.deploy(R1, "h200", **WIDE, **settings).shard
@@ -103,7 +111,10 @@ def test_a_packs_imbalance_is_counted_once_and_skew_raises_it():
     tokens = np.array([4096, 32768])
     as_profiled = shard()
     np.testing.assert_allclose(
-        experts_s(as_profiled, tokens), as_profiled.hardware.pack.moe_s(as_profiled.moe_shape, tokens)
+        experts_s(as_profiled, tokens),
+        as_profiled.hardware.pack.moe_s(
+            MoeShape(7168, 2048, 256, 8, ep=as_profiled.parallelism.expert_gpus, precision=R1.expert_precision), tokens
+        ),
     )
     for backend in ("allgather_reducescatter", "deepep_low_latency", "deepep_high_throughput"):
         times_s = [experts_s(shard(all2all_backend=backend, expert_skew=skew), tokens) for skew in (0, 1e-9, 1, 10)]
@@ -180,7 +191,7 @@ def exchanged_s(deployment, name, tokens, group_tokens):
     sizes = {"tokens": tokens, "group_tokens": group_tokens}
     return sum(
         times_s[1, GRIDS[exchange.follows].ends[1].tolist().index(sizes[exchange.follows])]
-        for exchange, times_s in exchanges_s(deployment.shard, Calibration()).items()
+        for exchange, times_s in communication_times(deployment.shard, Calibration()).items()
         if exchange.name == name
     )
 
@@ -229,7 +240,7 @@ def test_exchanges_have_the_slopes_of_their_times_on_every_fabric(backend):
 
     def log_time(log_factors, kind):
         changed = deployment.replace(fabric=kind, **dict(zip(names, now * jnp.exp(log_factors), strict=True)))
-        return jnp.log(sum(times_s[1, 256] for times_s in exchanges_s(changed.shard, Calibration()).values()))
+        return jnp.log(sum(times_s[1, 256] for times_s in communication_times(changed.shard, Calibration()).values()))
 
     # One program gives the values on both sides and the derivative between.
     steps = np.array([-0.02, 0, 0.02])[:, None, None] * np.eye(3)

@@ -10,7 +10,6 @@ import jaxsim
 from jaxsim.costs import Calibration, builtin_costs
 from jaxsim.costs.calibration import REGIME_FIELDS
 from jaxsim.costs.pack import MoeShape, load_pack
-from jaxsim.costs.pack.served import served_s
 from jaxsim.costs.servers import server_fit
 from jaxsim.fit.points import error_spreads, groups_of_setup, recalibrated, terms_for
 from jaxsim.fit.prediction import predict, set_up
@@ -19,8 +18,10 @@ from jaxsim.fit.prediction.setups import Refused
 from jaxsim.fit.readers import read_observations
 from jaxsim.fit.readers.settings import RECORDED_SETTINGS
 from jaxsim.report.serving import serving_report
-from jaxsim.specs import BUILTIN_GPUS, BYTES_PER_WEIGHT, load_model
+from jaxsim.serving.engines import DEFAULT_ENGINE
+from jaxsim.specs import BUILTIN_GPUS, BYTES_PER_WEIGHT, ModelShape
 from jaxsim.specs.builtin_models import BUILTIN_MODELS
+from jaxsim.step.sources.pack import served_s
 
 HEADER = "model,gpu,quantization,tensor_parallel_size,input_len,output_len,max_concurrency,mean_ttft_ms,mean_tpot_ms"
 LLAMA = "Meta-Llama-3.1-70B"
@@ -125,7 +126,7 @@ def test_terms_follow_the_kinds_of_kernel_and_spare_a_models_own_profile():
     def terms(*arguments, **settings):
         return {name: float(term) for name, term in vars(jaxsim.deploy(*arguments, **settings).calibration).items()}
 
-    identity, renamed = vars(Calibration()), dataclasses.replace(load_model("Qwen3-8B"), name="mine", layers=20)
+    identity, renamed = vars(Calibration()), ModelShape("mine", 20, 4096, 32, 8, 128, 12288, 151936, 40960)
     assert terms(renamed, "h100") == terms(LLAMA, "h200", tensor_parallel_size=4) != identity
     assert terms("Meta-Llama-3.1-8B", "rtx4090") == identity
     changed = [name for name, term in terms("Qwen3-8B", "a100").items() if term != identity[name]]
@@ -166,9 +167,9 @@ def test_a_step_without_a_cuda_graph_waits_for_the_host():
 @pytest.mark.parametrize(("gpu", "precision"), [("b200", "mxfp4"), ("b200", "int4"), ("h100", "int4")])
 def test_served_experts_of_4_bits_beat_the_profiled_backend_but_not_the_roofline(gpu, precision):
     pack, shape = load_pack(gpu), MoeShape(2880, 2880, 128, 4, precision=precision)
-    times_s = served_s(pack, shape, np.arange(1, 1025))
+    times_s = served_s(pack, DEFAULT_ENGINE.kernels, shape, np.arange(1, 1025))
     assert (np.diff(times_s) >= 0).all()
-    reading_s = 128 * shape.expert_weights() * BYTES_PER_WEIGHT[precision] / pack.spec.hbm_bytes_per_s
+    reading_s = 128 * 3 * 2880 * 2880 * BYTES_PER_WEIGHT[precision] / pack.spec.hbm_bytes_per_s
     assert reading_s < times_s[-1] < pack.moe_s(shape, 1024) / 2
 
 

@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 import jaxsim
-from jaxsim.costs.pack.precision import PRECISIONS
 from jaxsim.serving.launch_rules import launch_refusal
 from jaxsim.specs import BUILTIN_GPUS, BUILTIN_MODELS, load_model
+from jaxsim.specs.precision import ARITHMETIC
 from jaxsim.step import uniform_batch
 from jaxsim.topology import COLLECTIVE_KINDS, collective_s, make_fabric, strided_group
 
@@ -116,7 +116,7 @@ def test_a_gpu_that_is_better_in_every_figure_is_not_slower(tables):
 
 def test_fewer_bits_are_not_slower(tables):
     rows = slower(tables[0], "precision", FEWER_BITS)
-    arithmetic = rows.precision.map({name: kernel.arithmetic for name, kernel in PRECISIONS.items()})
+    arithmetic = rows.precision.map(ARITHMETIC)
     rates = [getattr(BUILTIN_GPUS[gpu], f"{name}_flops_per_s") for gpu, name in zip(rows.gpu, arithmetic, strict=True)]
     is_unpacked = (arithmetic == "bf16") | (np.array(rates) == 0)
     has_experts = rows.model.isin([model.name for model in MODELS if model.experts])

@@ -9,10 +9,10 @@ import pytest
 from synthetic_profile import CONFIG
 
 from jaxsim.errors import InputError
+from jaxsim.serving.engines import DEFAULT_ENGINE
 from jaxsim.specs import (
     Gpu,
     Parallelism,
-    default_limits,
     kv_blocks,
     load_gpu,
     load_model,
@@ -20,6 +20,7 @@ from jaxsim.specs import (
     parse_duration,
     parse_size,
 )
+from jaxsim.specs.operators import Gemm
 
 PUBLISHED_BILLIONS = {
     "Meta-Llama-3.1-8B": 8.03,
@@ -211,7 +212,7 @@ def test_quantization_overrides_only_what_the_checkpoint_quantises():
 
 def test_an_fp8_cache_holds_twice_the_tokens_and_a_latent_is_not_split():
     assert blocks(LLAMA.quantized(kv_cache_dtype="fp8")) == pytest.approx(2 * blocks(), abs=1)
-    assert load_model("DeepSeek-R1").kv_bytes(1) == load_model("DeepSeek-R1").kv_bytes(8) == 2 * (512 + 64)
+    assert load_model("DeepSeek-R1").cache_bytes(1) == load_model("DeepSeek-R1").cache_bytes(8) == 61 * 2 * (512 + 64)
 
 
 def test_a_spec_sheet_is_read_with_its_units(tmp_path):
@@ -252,6 +253,7 @@ def test_gpus_answer_to_their_long_names_and_suggest_the_nearest():
 
 
 def test_large_gpus_other_than_the_a100_get_the_large_limits():
+    default_limits = DEFAULT_ENGINE.default_limits
     assert default_limits(load_gpu("rtxpro6000")) == default_limits(Gpu("new", 70 * 2**30)) == (8192, 1024)
     assert default_limits(load_gpu("rtx4090")) == default_limits(load_gpu("a100")) == (2048, 256)
 
@@ -327,7 +329,7 @@ def test_gpt_oss_on_one_h100_has_the_kv_memory_that_vllm_logged():
     with pytest.raises(InputError, match="does not fit") as refusal:
         blocks(model, "h100", tokens=8192, sequences=1024)
     assert float(re.search(r"by ([\d.]+) GiB", str(refusal.value))[1]) == pytest.approx(2.14, abs=0.3)
-    cache_bytes = blocks(model, "h100", utilization=0.95, tokens=1024, sequences=1024) * 16 * 36 * model.kv_bytes(1)
+    cache_bytes = blocks(model, "h100", utilization=0.95, tokens=1024, sequences=1024) * 16 * model.cache_bytes()
     assert cache_bytes / 2**30 == pytest.approx(1.71, abs=0.3)
 
 
@@ -345,8 +347,8 @@ def test_deepseek_v3_has_the_shape_of_r1(name):
 
 
 def matrix_precisions(model):
-    matrices = model.attention_matrices() | model.mlp_matrices()
-    return {name: matrix.precision for name, matrix in matrices.items()} | {"experts": model.expert_precision}
+    gemms = [gemm for gemm in model.operators_of(Gemm) if gemm.name != "router"]
+    return {gemm.name: gemm.shape.precision for gemm in gemms} | {"experts": model.expert_precision}
 
 
 def scheme_of(*groups, ignore=()):
@@ -382,9 +384,9 @@ def test_an_ignored_layer_alone_keeps_16_bits(tmp_path):
         scheme = {"quant_method": "fp8", "ignored_layers": list(ignore)}
         return load_config(tmp_path, MOE | {"quantization_config": scheme}).weight_bytes()
 
-    projection = load_config(tmp_path, MOE).attention_matrices()["o_proj"]
+    (projection,) = (gemm for gemm in load_config(tmp_path, MOE).operators_of(Gemm) if gemm.name == "o_proj")
     added_bytes = weight_bytes("model.layers.0.self_attn.o_proj") - weight_bytes()
-    assert added_bytes == projection.inputs * projection.outputs
+    assert added_bytes == projection.shape.n * projection.shape.k
 
 
 def test_published_checkpoints_get_their_precisions(shared_data):

@@ -14,7 +14,8 @@ from jaxsim.costs import (
     expected_active_experts,
 )
 from jaxsim.costs.calibration import REGIME_FIELDS
-from jaxsim.specs import Parallelism, load_gpu, load_model
+from jaxsim.serving.engines import DEFAULT_ENGINE
+from jaxsim.specs import ModelShape, Parallelism, load_gpu, load_model
 from jaxsim.step import Batch, Shard, StepCost, hardware_of, step_cost, uniform_batch
 from jaxsim.step.cost import CHUNK_CACHED, CHUNK_TOKENS, DOUBLINGS, SEQUENCES, TOKENS
 from jaxsim.topology import make_fabric
@@ -30,7 +31,15 @@ def tabulate(model, kernels, degree, hardware, scale, link=None):
     fabric = make_fabric(hardware.gpu, 8)
     fabric = dataclasses.replace(fabric, hb=link or fabric.hb)
     return step_cost(
-        Shard(model, Parallelism(degree, expert_skew=0 if kernels.moe else None), kernels, hardware, fabric), scale
+        Shard(
+            model,
+            Parallelism(degree, expert_skew=0 if kernels.moe else None),
+            kernels,
+            hardware,
+            DEFAULT_ENGINE.kernels,
+            fabric,
+        ),
+        scale,
     )
 
 
@@ -166,8 +175,11 @@ def test_chunks_in_one_step_share_one_launch():
 
 
 def test_layers_with_a_window_cost_no_more_past_it_and_the_others_do():
+    shape = ModelShape("gpt-oss", 36, 2880, 64, 8, 64, 2880, 201088, 131072, 128, 4, attention_sinks=True)
     all_sliding, half, none_sliding = (
-        from_pack(dataclasses.replace(GPT, sliding_layers=layers, sliding_window=window), "h200", attention_only())
+        from_pack(
+            dataclasses.replace(shape, sliding_layers=layers, sliding_window=window).model(), "h200", attention_only()
+        )
         for layers, window in ((36, 1024), (18, 1024), (0, 0))
     )
 
@@ -199,7 +211,10 @@ def test_only_flash_attention_2_makes_a_mixed_step_dearer_than_its_parts(gpu, kv
 
 
 def test_unequal_contexts_cost_more_and_equal_ones_what_the_pack_says():
-    cost, shard = from_pack(LLAMA, "rtxpro6000", attention_only()), Shard(LLAMA, Parallelism(), KernelCosts(), HARDWARE)
+    cost, shard = (
+        from_pack(LLAMA, "rtxpro6000", attention_only()),
+        Shard(LLAMA, Parallelism(), KernelCosts(), HARDWARE, DEFAULT_ENGINE.kernels),
+    )
     equal_s, unequal_s = (cost.step_s(Batch(32, 32_000, longest, 0, 0, 0.0, 32)) for longest in (1000, 8000))
     a, b, c = HARDWARE.pack.decode_coefficients(shard.attention_shape(), 32)
     assert equal_s == pytest.approx(32 * float(a + b * 32_000 + c * 1000))

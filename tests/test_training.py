@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import jaxsim
 from jaxsim.cli import app
-from jaxsim.specs import load_gpu, load_model
+from jaxsim.specs import ModelShape, load_gpu, load_model
 from jaxsim.training import Layout, iteration, iteration_traffic, search, training_job, valid_layouts
 from jaxsim.training.iteration import evaluate
 from jaxsim.training.layer_costs import layer_cost_table
@@ -153,7 +153,7 @@ def test_a_growing_domain_goes_to_the_nearest_group_that_it_does_not_hold():
 
 
 def test_the_valid_layouts_are_those_that_a_plain_loop_finds():
-    model = dataclasses.replace(load_model("GPT-1.7B"), layers=6)
+    model = ModelShape("GPT", 6, 2304, 24, 24, 96, 9216, 51200, 2048, tied_embeddings=True, gated_mlp=False)
     job = training_job(model, "a100", 12, 12, preset="rail-only-paper", hb_domain_size=1)
     sizes = range(1, 13)
     expected = {

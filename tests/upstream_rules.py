@@ -52,8 +52,8 @@ def broken_in_vllm(line, model, gpu, kv_blocks):
             "the threshold is within the length": int(given.get("long-prefill-token-threshold", 0)) <= length,
             "kernels take the block size": block % 16 == 0,
             "the share of memory is free": (1 - float(given["gpu-memory-utilization"])) * gpu.memory_bytes > GIB / 2,
-            "TP divides the heads": model.heads % tp == 0 and not (model.kv_heads % tp and tp % model.kv_heads),
-            "a slice keeps whole groups of scales": slices == 1 or model.intermediate_size // slices % scale_group == 0,
+            "TP divides the heads": divides_heads(tp, model.attention_shape()),
+            "a slice keeps whole groups of scales": slices == 1 or mlp_width(model) // slices % scale_group == 0,
             "weights are converted only to FP8": given.get("quantization", "fp8") in ("fp8", "fp8_per_block"),
             "EP needs experts": not is_ep or model.experts > 0,
             "the all-to-all is named, since its default changes": not is_ep or backend != "auto",
@@ -63,6 +63,16 @@ def broken_in_vllm(line, model, gpu, kv_blocks):
             "hosts share the GPUs evenly": tp * pp * dp % hosts == 0 and tp * pp * dp / hosts <= gpu.gpus_per_host,
         }
     )
+
+
+def divides_heads(tp, attention):
+    kv_heads = getattr(attention, "kv_heads", attention.heads)
+    return attention.heads % tp == 0 and not (kv_heads % tp and tp % kv_heads)
+
+
+def mlp_width(model):
+    last_kind, _ = model.kinds[-1]
+    return last_kind.intermediate_size
 
 
 def broken_in_megatron(line, environment, model, gpus, is_blackwell):
@@ -84,7 +94,7 @@ def broken_in_megatron(line, environment, model, gpus, is_blackwell):
     return broken(
         {
             "the degrees fill the GPUs": tp * cp * pp * dp == gpus and batch % (micro * dp) == 0,
-            "TP divides the heads": model.heads % tp == 0 and not (model.kv_heads % tp and tp % model.kv_heads),
+            "TP divides the heads": divides_heads(tp, model.attention_shape()),
             "the stages hold the layers": has_layers,
             "CP halves its parts": cp == 1 or length % (2 * cp) == 0,
             "sequence parallelism needs TP": not is_sp or (tp > 1 and length // cp % tp == 0),

@@ -3,7 +3,7 @@
 import equinox as eqx
 import jax.numpy as jnp
 
-from jaxsim.costs.numbers import as_float
+from jaxsim.arrays import as_float
 from jaxsim.errors import InputError
 from jaxsim.module import Module
 from jaxsim.topology import clos

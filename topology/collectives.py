@@ -6,10 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import ArrayLike
 
-from jaxsim.costs.numbers import as_float
+from jaxsim.arrays import as_float
 from jaxsim.costs.pack.collective import COLLECTIVES, ring_share
-from jaxsim.errors import InputError
-from jaxsim.specs.names import suggest
+from jaxsim.errors import InputError, suggest
 from jaxsim.topology.clos import Values
 from jaxsim.topology.fabric import Fabric
 from jaxsim.topology.group import Group

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Int
 
-from jaxsim.costs.chosen_pack import Constant, pack_of
-from jaxsim.costs.numbers import as_float
+from jaxsim.arrays import as_float
 from jaxsim.costs.pack import GpuPack
-from jaxsim.errors import InputError
+from jaxsim.costs.pack.median import pack_of
+from jaxsim.costs.pack.pack import StaticPack
+from jaxsim.errors import InputError, suggest
 from jaxsim.module import Module
 from jaxsim.specs import Gpu, load_gpu, parse_bandwidth, parse_duration
-from jaxsim.specs.names import suggest
 from jaxsim.topology import clos
 from jaxsim.topology.clos import Flags, Values
 from jaxsim.topology.hb_cost import HbCost, flat_cost, tabulated
@@ -182,7 +182,7 @@ def make_fabric(
         radix=radix,
         oversubscription=oversubscription,
         pipelining=pipelined,
-        hb_costs=dict(tabulated(Constant(pack))),
+        hb_costs=dict(tabulated(StaticPack(pack))),
         nic_efficiency={each: as_float(efficiency) for each, efficiency in NIC_EFFICIENCY.items()},
         least_rating_bytes_per_s=_NEAR_RATING * gpu.link_bandwidth_bytes_per_s * gpu.is_on_pcie,
     )

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
-from jaxsim.costs.numbers import as_float
-from jaxsim.errors import InputError
-from jaxsim.specs.names import suggest
+from jaxsim.arrays import as_float
+from jaxsim.errors import InputError, suggest
 from jaxsim.topology.clos import rounded_down
 from jaxsim.topology.fabric import Fabric, Link
 

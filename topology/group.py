@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import ArrayLike, Int
 
-from jaxsim.costs.numbers import as_float
+from jaxsim.arrays import as_float
 from jaxsim.errors import InputError
 from jaxsim.module import Module
 from jaxsim.topology import clos

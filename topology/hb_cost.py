@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxsim.costs.chosen_pack import Constant
-from jaxsim.costs.numbers import as_float
+from jaxsim.arrays import as_float
 from jaxsim.costs.pack import COLLECTIVES, GpuPack
 from jaxsim.costs.pack.collective import ring_share
+from jaxsim.costs.pack.pack import StaticPack
 from jaxsim.module import Module
 from jaxsim.topology.clos import Values
 
@@ -43,7 +43,7 @@ class HbCost(Module):
 
 
 @functools.lru_cache(maxsize=64)
-def tabulated(source: Constant) -> dict[str, HbCost]:
+def tabulated(source: StaticPack) -> dict[str, HbCost]:
     """The table of each of a pack's collectives, by kind."""
     return {kind: _table(source.pack, kind) for kind in COLLECTIVES}
 

@@ -1,1 +1,1 @@
-from jaxsim.costs.numbers import as_float as as_float
+from jaxsim.arrays import as_float as as_float

@@ -10,8 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxsim.costs.pack.collective import ring_share
-from jaxsim.errors import InputError
-from jaxsim.specs.names import suggest
+from jaxsim.errors import InputError, suggest
 from jaxsim.topology.fabric import COLLECTIVE_KINDS
 
 MAX_TRAFFIC_GPUS = 2**20

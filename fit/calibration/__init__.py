@@ -11,7 +11,7 @@ import pandas as pd
 from jaxsim.costs import Calibration, Costs, Provenance, builtin_costs
 from jaxsim.costs.calibration import REGIME_FIELDS
 from jaxsim.costs.servers import EVERY_HOST, server_fit
-from jaxsim.errors import InputError
+from jaxsim.errors import InputError, suggest
 from jaxsim.fit.calibration.cross_validation import SetupsModel, cross_validate, split_in_time
 from jaxsim.fit.calibration.serving_model import ServingModel
 from jaxsim.fit.calibration.solver import Estimate, fit_terms
@@ -24,7 +24,6 @@ from jaxsim.fit.prediction.comparison import Prediction, mean_error_percent
 from jaxsim.fit.prediction.setups import Overrides, ServingSetup, Setup, TrainingSetup
 from jaxsim.fit.readers import Sources, read_observations
 from jaxsim.specs import Gpu, load_gpu
-from jaxsim.specs.names import suggest
 from jaxsim.training import TrainingScale
 
 _COMPARED = ["id", "metric", "measured", "before", "after"]
@@ -65,7 +64,7 @@ class Calibrated:
         Returns:
             Costs that price any model on that GPU.
         """
-        gpu = gpu if isinstance(gpu, Gpu) else load_gpu(gpu)
+        gpu = load_gpu(gpu)
         note = f"{self.costs.provenance.notes[-1]} Its terms were carried from {self.costs.gpu.name} to {gpu.name}."
         values = fields_of(self.costs.calibration)
         if self.costs.by_degree:  # Over a profile the times are all of the host's. A pack comes with some.

@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxsim.costs.pack import SpecSheet
 from jaxsim.costs.pack.correction import Correction, Layers, Range, network
+from jaxsim.costs.pack.operators import features as shape_features
 from jaxsim.costs.pack.work import Work
 from jaxsim.fit.profiles.shapes import by_row, shape_columns, shape_groups, work_in_seconds
 
@@ -62,7 +63,7 @@ class _TrainingRows(NamedTuple):
 def fit_correction(operator: str, rows: pd.DataFrame, spec: SpecSheet) -> Correction:
     """Fit the correction that minimises the relative error on `rows`. The same rows always give the same weights."""
     rows = rows.sort_values(shape_columns(operator, rows), ignore_index=True)
-    features = by_row(operator, rows, lambda shape, *_: shape.features())
+    features = by_row(operator, rows, lambda shape, *_: shape_features(shape))
     unfitted = Correction(
         layers=(),
         gpu=spec.name,

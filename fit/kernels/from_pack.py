@@ -1,22 +1,15 @@
 """Correcting a model's rows with the GPU's pack: taking off launch overhead, and adding contexts that they lack."""
 
-import dataclasses
-from typing import Any, TypeVar
-
 import jax
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxsim.costs import Curve, KernelCosts, MoeCost
 from jaxsim.fit.kernels.operators import attention_work, spans_contexts
-from jaxsim.fit.kernels.solver import UNFITTED
 from jaxsim.fit.measurements import Family, Measurements
-from jaxsim.fit.profiles.layer import layer_sizes
+from jaxsim.specs.operators import DENSE_LAYERS, EMBEDDING, MOE
 from jaxsim.step import Shard
-from jaxsim.step.operators import by_tokens_s
-
-_Cost = TypeVar("_Cost", Curve, MoeCost)
+from jaxsim.step.sources import operator_costs
 
 _SMALLEST_SHARE = 0.1  # Of a family's rows: those in which the launch stands out most.
 _FURTHER_CACHED = (1024, 8192)  # The pack's prefill is close to straight in the cached tokens.
@@ -62,17 +55,19 @@ def with_contexts(rows: Measurements, shard: Shard, notes: list[str]) -> Measure
 def _pack_s(family: Family, rows: pd.DataFrame, shard: Shard) -> Float[np.ndarray, " rows"]:
     """The times that `shard`, which has no measured kernels, gives these rows."""
     shard, model = jax.tree.map(np.asarray, shard), shard.model  # So that nothing is compiled.
-    free_curve = _at_no_cost(Curve(UNFITTED, (1,)), sizes=1)
-    match family:
-        case "layer":
-            return _saved_s(shard, KernelCosts(layer=free_curve), rows["size"]) / model.layers
-        case "embedding":
-            return _saved_s(shard, KernelCosts(embedding=free_curve), rows["size"])
-        case "moe":
-            free_moe = _at_no_cost(MoeCost(UNFITTED, (1,)), sizes=2)
-            tokens = rows.assignments // layer_sizes(model).experts_per_token
-            return _saved_s(shard, KernelCosts(moe=free_moe), tokens) / model.moe_layers
+    if family == "layer":
+        return _family_s(shard, DENSE_LAYERS, rows["size"]) / model.layers
+    if family == "embedding":
+        return _family_s(shard, EMBEDDING, rows["size"])
+    if family == "moe":
+        return _family_s(shard, MOE, rows.assignments // model.experts_per_token) / model.moe_layers
     return _attention_s(family, rows, shard)
+
+
+def _family_s(shard: Shard, family: str, tokens: pd.Series) -> Float[np.ndarray, " rows"]:
+    """The time of one family of operators in the whole model."""
+    costs = (cost for cost in operator_costs(shard) if shard.family_of(cost.covers[0]) == family)
+    return np.asarray(sum(cost.time_s(tokens.to_numpy()) for cost in costs))
 
 
 def _attention_s(family: Family, rows: pd.DataFrame, shard: Shard) -> Float[np.ndarray, " rows"]:
@@ -85,18 +80,3 @@ def _attention_s(family: Family, rows: pd.DataFrame, shard: Shard) -> Float[np.n
     prefill_s = pack.prefill_s(shape, work.tokens, work.cached)
     decode_s = pack.time_s("decode", shape, work.decodes, work.context_sum, work.context_max)
     return np.where(work.tokens > 0, prefill_s, 0) + np.where(work.decodes > 0, decode_s, 0)
-
-
-def _at_no_cost(module: _Cost, sizes: int) -> _Cost:
-    """`module`, which takes so many sizes, with weights of 0."""
-    zeros: Any = np.zeros_like(module.basis(*[np.ones(())] * sizes))
-    return dataclasses.replace(module, weights=zeros)
-
-
-def _saved_s(shard: Shard, free: KernelCosts, tokens: pd.Series) -> Float[np.ndarray, " rows"]:
-    """The time of one family in the whole model: what a step saves with the `free` kernels, in which it costs 0."""
-
-    def step_s(shard: Shard) -> Any:
-        return sum(by_tokens_s(shard, tokens.to_numpy()).values())
-
-    return np.asarray(step_s(shard) - step_s(dataclasses.replace(shard, kernels=free)))

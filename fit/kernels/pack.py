@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from jaxsim.costs.median_pack import MedianPack
 from jaxsim.costs.pack import COLLECTIVES, OPERATORS, GemmShape, GpuPack, PackRecord, nearest_pack, spec_sheet
+from jaxsim.costs.pack.median import MedianPack
 from jaxsim.fit.holdout import Fold, Predictor, group_folds, summarise, time_errors
 from jaxsim.fit.kernels.collectives import fit_collective
 from jaxsim.fit.kernels.corrections import fit_correction
@@ -19,7 +19,7 @@ from jaxsim.fit.profiles.aiconfigurator import AiConfigurator, parquet_files
 from jaxsim.fit.profiles.shapes import ByRow, by_row, shape_groups
 from jaxsim.fit.profiles.usable import PackRows, collective_operator_rows, usable_pack_rows
 from jaxsim.fit.table import empty_provenance
-from jaxsim.specs import Gpu, ModelShape
+from jaxsim.specs import Gpu, Model
 
 _FOLDS = 4
 # The columns whose combinations are held out together.
@@ -40,7 +40,7 @@ def fit_pack(
     gpu: Gpu,
     base_pack: GpuPack | None = None,
     *,
-    model: ModelShape | str | Path | None = None,
+    model: Model | str | Path | None = None,
     collective_tables: Mapping[str, pd.DataFrame] | None = None,
     progress: Callable[[str], None] = lambda _: None,
 ) -> GpuPack:
@@ -51,7 +51,7 @@ def fit_pack(
         gpu: The GPU that they were measured on, from `load_gpu`.
         base_pack: Supplies what was not measured, scaled to `gpu`. By default the nearest built-in pack, if one is
             needed.
-        model: A name, `config.json` or `ModelShape`, for the sizes of MLA rows that name no built-in model. By
+        model: A name, `config.json` or `Model`, for the sizes of MLA rows that name no built-in model. By
             default, a model that they name is fetched from Hugging Face, and rows that name none are refused.
         collective_tables: Further measurements inside one HB domain, by the name of their file. Their columns are
             `kind` (one of `COLLECTIVES`), `gpus`, `bytes` (of the whole tensor) and `time_s`. By default, none.
@@ -66,7 +66,7 @@ def fit_pack(
 def read_pack_rows(
     paths: Iterable[str | Path],
     gpu: Gpu,
-    model: ModelShape | str | Path | None = None,
+    model: Model | str | Path | None = None,
     collective_tables: Mapping[str, pd.DataFrame] | None = None,
 ) -> PackRows:
     """The usable rows for `fit_pack`, from its arguments of these names."""

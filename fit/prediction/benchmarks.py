@@ -15,7 +15,6 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxsim.costs.calibration import stacked
-from jaxsim.costs.pack.precision import PRECISIONS
 from jaxsim.costs.servers import MEASURED_KERNELS, OLD_ENGINE, SHORTEST_LENGTH_SHARE, server_fit
 from jaxsim.errors import InputError
 from jaxsim.fit.devices import check_same_gpu
@@ -25,9 +24,11 @@ from jaxsim.fit.readers.benchmark_table import LOAD, METRICS
 from jaxsim.fit.readers.settings import records_layout
 from jaxsim.serving import Deployment
 from jaxsim.serving.buckets import bucket
+from jaxsim.serving.engines import DEFAULT_ENGINE
 from jaxsim.serving.flags import deployment_of
 from jaxsim.settings import POOL_PREFIXES
-from jaxsim.specs import Gpu, ModelShape, default_limits, load_gpu, load_model
+from jaxsim.specs import Gpu, Model, load_gpu, load_model
+from jaxsim.specs.precision import ARITHMETIC
 from jaxsim.workload import Workload, make_workload
 
 _PROMPTS_PER_CLIENT = 10
@@ -122,7 +123,7 @@ class Benchmarks:
         settings.setdefault("kv_cache_dtype", _assumed_kv_cache_dtype(model, gpu))
         settings.setdefault("enable_prefix_caching", False)
         if clients:
-            _, most_seqs = default_limits(gpu)
+            most_seqs = DEFAULT_ENGINE.default_limits(gpu).max_num_seqs
             settings.setdefault("max_num_seqs", min(clients, most_seqs))
         if not model.experts:
             settings["enable_expert_parallel"] = False
@@ -168,10 +169,10 @@ def _assumptions(rows: Sequence[Observation]) -> str:
     return f"Unless a flag says otherwise, a benchmark has {listed}."
 
 
-def _assumed_kv_cache_dtype(model: ModelShape, gpu: Gpu) -> str:
+def _assumed_kv_cache_dtype(model: Model, gpu: Gpu) -> str:
     """A server that multiplies in 8 bits or fewer is taken to cache in 8 bits too."""
-    weights = model.expert_precision if model.experts else model.precision
-    is_narrow = PRECISIONS[weights].arithmetic != "bf16" or (weights == "mxfp4" and gpu.fp4_flops_per_s > 0)
+    weights = model.main_precision
+    is_narrow = ARITHMETIC[weights] != "bf16" or (weights == "mxfp4" and gpu.fp4_flops_per_s > 0)
     return "fp8" if is_narrow and gpu.fp8_flops_per_s > 0 else "auto"
 
 

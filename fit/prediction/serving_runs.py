@@ -11,7 +11,7 @@ from jaxsim.fit.prediction.setups import Overrides, ServingSetup
 from jaxsim.fit.readers.settings import records_layout
 from jaxsim.serving import Deployment, Disaggregated
 from jaxsim.serving.flags import deployment_of
-from jaxsim.specs import BYTES_PER_ELEMENT, ModelShape, load_model
+from jaxsim.specs import BYTES_PER_ELEMENT, Model, load_model
 from jaxsim.workload import Workload
 
 _NO_LAYOUT = "No layout was recorded, so each server is taken as one GPU. If it had more, give --tensor-parallel-size."
@@ -101,6 +101,6 @@ def _check_layout(run: Observation, deployment: Deployment | Disaggregated, is_g
             )
 
 
-def _embedding_bytes(model: ModelShape) -> int:
+def _embedding_bytes(model: Model) -> int:
     """The weights that a step does not read: it only looks up a few rows of an embedding that is not also the head."""
     return 0 if model.tied_embeddings else model.vocab_size * model.hidden_size * BYTES_PER_ELEMENT

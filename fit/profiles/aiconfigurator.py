@@ -14,7 +14,7 @@ from jaxsim.fit.measurements import Reader, ReadSettings
 from jaxsim.fit.profiles.layer import MlaSizes, mla_sizes
 from jaxsim.fit.profiles.usable import OperatorRows, with_reasons
 from jaxsim.fit.table import Table
-from jaxsim.specs import ModelShape, load_model
+from jaxsim.specs import Model, load_model
 
 _PRECISIONS = {
     "bfloat16": "bf16",
@@ -94,7 +94,7 @@ def _open(path: Path, provenance: Provenance) -> Table:
     return table
 
 
-def _read_table(table: Table, given_model: ModelShape | str | Path | None) -> OperatorRows:
+def _read_table(table: Table, given_model: Model | str | Path | None) -> OperatorRows:
     name = table.rows.op_name.iloc[0]
     convert: Callable[[Table], _Converted]
     match name:
@@ -157,7 +157,7 @@ def _attention(table: Table) -> _Converted:
     return _Converted(rows, {})
 
 
-def _mla(table: Table, given_model: ModelShape | str | Path | None) -> _Converted:
+def _mla(table: Table, given_model: Model | str | Path | None) -> _Converted:
     """A "module" file times the whole block with its projections, and the others only its attention."""
     is_module = "gemm_type" in table.rows
     rows = _attention_sizes(table).assign(
@@ -170,7 +170,7 @@ def _mla(table: Table, given_model: ModelShape | str | Path | None) -> _Converte
     )
 
 
-def _mla_columns(table: Table, given_model: ModelShape | str | Path | None) -> pd.DataFrame:
+def _mla_columns(table: Table, given_model: Model | str | Path | None) -> pd.DataFrame:
     """The `MlaSizes` of each row. The files give none of them, but most name each row's model.
 
     A built-in model is known by its name. `given_model` stands for one other, or for rows that name none.
@@ -193,16 +193,16 @@ def _mla_columns(table: Table, given_model: ModelShape | str | Path | None) -> p
     return pd.DataFrame(sizes, list(models), MlaSizes._fields).reindex(names).set_axis(names.index)
 
 
-def _local_model(name: str) -> ModelShape | None:
+def _local_model(name: str) -> Model | None:
     """The model, if it can be had without asking Hugging Face. A name without its publisher is never fetched."""
     with suppress(InputError):
         return load_model(name.rpartition("/")[-1])
     return None
 
 
-def _other_model(table: Table, name: str, given_model: ModelShape | str | Path | None) -> ModelShape:
+def _other_model(table: Table, name: str, given_model: Model | str | Path | None) -> Model:
     if given_model is not None:
-        return given_model if isinstance(given_model, ModelShape) else load_model(given_model)
+        return load_model(given_model)
     if not name:
         raise InputError(
             f"{table.path} does not say which model's MLA it timed, so its sizes are unknown. "

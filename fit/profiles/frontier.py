@@ -15,7 +15,7 @@ from jaxsim.fit.measurements import CollectiveRows, KernelRows, Reader, ReadSett
 from jaxsim.fit.profiles.layer import ProfiledLayer, layer_sizes
 from jaxsim.fit.profiles.usable import TOO_FAST
 from jaxsim.fit.table import S_PER_MS, Table, read_csv
-from jaxsim.specs import ModelShape
+from jaxsim.specs import Model
 
 _MEDIAN = re.compile(r"time_stats\.(\w+)\.median")
 _DEGREE = "num_tensor_parallel_workers"
@@ -66,7 +66,7 @@ class Frontier(Reader):
     def recognises(path: Path) -> bool:
         return path.suffix.lower() == ".csv" and any(map(_MEDIAN.fullmatch, read_csv(path, nrows=0).columns))
 
-    def timed_model(self, model: ModelShape) -> ModelShape:
+    def timed_model(self, model: Model) -> Model:
         precisions = set()
         for table in self._operators:
             _check_dimensions(table, model)
@@ -110,7 +110,7 @@ def _text(table: Table, column: str, default: str = "") -> pd.Series:
     return cells.astype("string").fillna(default).str.strip()
 
 
-def _check_dimensions(table: Table, model: ModelShape) -> None:
+def _check_dimensions(table: Table, model: Model) -> None:
     columns = [column for column in _DIMENSIONS if column in table.rows]
     table.parse(numbers=columns)
     for column in columns:
@@ -152,7 +152,7 @@ def _read_operators(table: Table, layer: ProfiledLayer) -> list[KernelRows]:
     """A file of attention, of linear operators (Vidur's `mlp.csv`) or of MoE."""
     table.parse(sizes=[_DEGREE])
     rows, model = table.rows, layer.model
-    table.require(_DEGREE, rows[_DEGREE].map(model.splits_over), f"a size that {model.name} splits over")
+    table.require(_DEGREE, rows[_DEGREE].isin(model.tensor_parallel_sizes), f"a size that {model.name} splits over")
     timer = _text(table, "measurement_type").str.upper()
     table.require("measurement_type", timer.isin(["", "KERNEL_ONLY", *_EVENT_TIMERS]), "CUDA_EVENT or KERNEL_ONLY")
     table.rows = rows.assign(degree=rows[_DEGREE], with_launch=timer.isin(_EVENT_TIMERS).astype(bool), file=table.name)

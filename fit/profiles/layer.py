@@ -10,7 +10,8 @@ import pandas as pd
 
 from jaxsim.costs import expected_active_experts
 from jaxsim.fit.profiles.usable import least_time_s
-from jaxsim.specs import Gpu, Matrix, ModelShape
+from jaxsim.specs import Gpu, LatentAttention, Mlp, Model
+from jaxsim.specs.operators import AttentionShape, Gemm, GemmShape
 
 _EXPERT_MATRICES = 3  # Gate, up and down.
 
@@ -38,22 +39,26 @@ class MlaSizes(NamedTuple):
     q_lora_rank: int  # 0 if queries are projected straight from the hidden state.
 
 
-def layer_sizes(model: ModelShape) -> LayerSizes:
+def layer_sizes(model: Model) -> LayerSizes:
     """The sizes of the layer that a per-model profile of `model` times."""
-    return LayerSizes(**{name: getattr(model, name) for name in LayerSizes._fields})
+    shape, mlp = model.attention_shape(), model.kind_of(Mlp)
+    assert isinstance(shape, AttentionShape)
+    width = model.expert_size if model.experts or mlp is None else mlp.intermediate_size
+    heads = shape.heads, shape.kv_heads, shape.head_size
+    return LayerSizes(model.hidden_size, *heads, width, model.experts, model.experts_per_token)
 
 
-def mla_sizes(model: ModelShape) -> MlaSizes | None:
+def mla_sizes(model: Model) -> MlaSizes | None:
     """The sizes of the model's MLA, or None if it has none."""
-    if not model.kv_lora_rank:
+    if (mla := model.kind_of(LatentAttention)) is None:
         return None
     return MlaSizes(
-        latent_size=model.kv_lora_rank,
-        rope_size=model.rope_head_dim,
-        nope_size=model.head_dim,
-        value_size=model.head_dim,
+        latent_size=mla.kv_lora_rank,
+        rope_size=mla.rope_head_dim,
+        nope_size=mla.head_dim,
+        value_size=mla.head_dim,
         hidden_size=model.hidden_size,
-        q_lora_rank=model.q_lora_rank,
+        q_lora_rank=mla.q_lora_rank,
     )
 
 
@@ -61,7 +66,7 @@ def mla_sizes(model: ModelShape) -> MlaSizes | None:
 class ProfiledLayer:
     """One layer of `model` on `gpu`. Methods that take rows need their tensor-parallel size as `degree`."""
 
-    model: ModelShape
+    model: Model
     gpu: Gpu
 
     @property
@@ -70,7 +75,7 @@ class ProfiledLayer:
 
     def kv_bytes(self, rows: pd.DataFrame) -> pd.Series:
         """The bytes of KV cache that one token takes on one GPU."""
-        return rows.degree.map(self.model.kv_bytes)
+        return rows.degree.map(lambda tp: self.model.cache_bytes(int(tp)) / self.model.layers)
 
     def active_experts(self, tokens: pd.Series) -> pd.Series:
         """The experts that so many tokens are expected to visit, under uniform routing."""
@@ -78,18 +83,17 @@ class ProfiledLayer:
 
     def least_gemm_s(self, name: str, rows: pd.DataFrame, tokens: pd.Series) -> pd.Series:
         """The least time for the matrix that vLLM calls `name`; 0 for any other operator."""
-        matrices = {degree: self._matrices(int(degree)).get(name) for degree in rows.degree.unique()}
-        if None in matrices.values():
+        shapes = {degree: self._gemm_shape(name, int(degree)) for degree in rows.degree.unique()}
+        if None in shapes.values():
             return pd.Series(0.0, rows.index)
-        shapes = pd.DataFrame(list(matrices.values()), list(matrices), Matrix._fields).loc[rows.degree]
-        shapes = shapes.set_axis(rows.index)
-        return self._least_s("gemm", tokens=tokens, n=shapes.outputs, k=shapes.inputs, precision=shapes.precision)
+        by_row = pd.DataFrame(list(shapes.values()), list(shapes)).loc[rows.degree].set_axis(rows.index)
+        return self._least_s("gemm", tokens=tokens, n=by_row.n, k=by_row.k, precision=by_row.precision)
 
     def least_attention_s(self, rows: pd.DataFrame, chunks: pd.Series | int = 1) -> pd.Series:
         """The least time for rows with the fields of `AttentionWork`. A mixed step outlasts either of its parts."""
         shape = {
             "heads": self.sizes.heads // rows.degree,
-            "kv_heads": rows.degree.map({tp: self.model.local_kv_heads(int(tp)) for tp in rows.degree.unique()}),
+            "kv_heads": (self.sizes.kv_heads // rows.degree).clip(lower=1),
             "head_size": self.sizes.head_dim,
             "kv_precision": self.model.kv_precision,
         }
@@ -107,9 +111,9 @@ class ProfiledLayer:
             precision=self.model.expert_precision,
         )
 
-    def _matrices(self, degree: int) -> dict[str, Matrix]:
-        model = self.model
-        return model.attention_matrices(degree) | model.mlp_matrices(degree) | {"lm_head": model.head_matrix(degree)}
+    def _gemm_shape(self, name: str, degree: int) -> GemmShape | None:
+        gemms = [*self.model.operators_of(Gemm, degree), self.model.head(degree)]
+        return next((gemm.shape for gemm in gemms if gemm.name == name), None)
 
     def _least_s(self, operator: str, **columns: Any) -> pd.Series:
         rows = pd.DataFrame(columns)

@@ -10,9 +10,9 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from jaxsim.costs.pack import OPERATORS, SpecSheet
-from jaxsim.costs.pack.precision import peak_flops_per_s
-from jaxsim.costs.pack.shape import Shape
+from jaxsim.costs.pack.spec_sheet import peak_flops_per_s
 from jaxsim.costs.pack.work import Work
+from jaxsim.specs.operators import Shape
 
 ByRow = Float[np.ndarray, " rows"]
 

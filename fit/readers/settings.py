@@ -4,9 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxsim.errors import InputError
+from jaxsim.errors import InputError, suggest
 from jaxsim.settings import POOL_PREFIXES, SERVING_SETTINGS, Setting
-from jaxsim.specs.names import suggest
 
 # What a table's column or a run's key may set. Each format names the model and the GPU in its own way, and the costs
 # are the user's choice.

@@ -12,7 +12,7 @@ from jaxsim.costs import Provenance
 from jaxsim.errors import InputError
 from jaxsim.fit.observation import ITERATION_TIME, Measurement, Observation, TrainingBatch
 from jaxsim.fit.table import Table, read_csv
-from jaxsim.specs import ModelShape, load_model
+from jaxsim.specs import Model, ModelShape, load_model
 from jaxsim.training.recipe import check_choice
 
 _REQUIRED = ("gpus", "global_batch")
@@ -104,7 +104,7 @@ def _zero_stage(text: str) -> int | None:
     return _ZERO_STAGES.get(name)
 
 
-def _model(name: str, whole: dict[str, int]) -> ModelShape:
+def _model(name: str, whole: dict[str, int]) -> Model:
     """The model of the row's own dimensions, or else the one that it names."""
     if "layers" not in whole:
         return load_model(name)
@@ -126,15 +126,15 @@ def _model(name: str, whole: dict[str, int]) -> ModelShape:
         experts_per_token=whole.get("top_k", 0) if experts else 0,
         tied_embeddings=not is_gated,  # GPT ties them, and the large gated models do not.
         gated_mlp=is_gated,
-    )
+    ).model()
 
 
-def _usual_preset(row: Any, model: ModelShape) -> str:
+def _usual_preset(row: Any, model: Model) -> str:
     """GPT on A100s is taken for the Megatron-LM of its time, unless the row uses what that lacked.
 
     The time is the year of the software's `release`, or else of the `source` that published the run.
     """
-    is_modern = model.gated_mlp or model.experts or row.cp > 1 or row.dp_sharding not in ("", "none")
+    is_modern = model.is_gated or model.experts or row.cp > 1 or row.dp_sharding not in ("", "none")
     if is_modern or "a100" not in row.gpu_type.lower():
         return "default"
     year = _YEAR.search(row.release) or _YEAR.search(row.source)

@@ -10,11 +10,10 @@ from typing import Any
 import pandas as pd
 
 from jaxsim.costs import Costs
-from jaxsim.errors import InputError
+from jaxsim.errors import InputError, suggest
 from jaxsim.fit.readers import Sources, read_observations
 from jaxsim.fit.validation import Validation, validate
 from jaxsim.specs import Gpu
-from jaxsim.specs.names import suggest
 
 IMPROVE = ("mean_ttft_ms", "p99_ttft_ms")
 GUARD = ("m*_ttft_ms", "p*_ttft_ms", "m*_e2el_ms", "p*_e2el_ms")  # Means, medians and percentiles.

@@ -1,12 +1,23 @@
-"""Attention for a whole step: decodes of unequal contexts, alone or beside prefill chunks."""
+"""The monotone modules that are fitted to a model's attention: prefills, decodes, and steps with both."""
 
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxsim.costs.monotone import Basis, Knots, MonotoneCost, Seconds, Sizes, join, knots_field, overshoot, ramps
-from jaxsim.costs.prefill import PrefillAttention
+from jaxsim.arrays import same_rank
+from jaxsim.costs.monotone import (
+    Basis,
+    Knots,
+    MonotoneCost,
+    Seconds,
+    Sizes,
+    join,
+    knots_field,
+    overshoot,
+    products,
+    ramps,
+)
 from jaxsim.module import Module
 
 _Context = TypeVar("_Context", np.ndarray, Array)
@@ -35,6 +46,57 @@ def _with_terms(by_term: Float[np.ndarray, "*rows terms functions"], context_sum
     return np.einsum("...t,...tf->...f", np.stack(terms[: by_term.shape[-2]], axis=-1), by_term)
 
 
+class PrefillAttention(MonotoneCost):
+    """One prefill chunk of `tokens` over `cached` tokens, alone on the GPU.
+
+    The first weight is the launch, which a step pays once for all its chunks.
+    """
+
+    token_knots: Knots = knots_field()
+
+    @property
+    def launch_s(self) -> Float[Any, ""]:
+        return abs(self.weights[0])
+
+    def _in_parts(self, tokens: Sizes, cached: Sizes) -> tuple[Basis, Sizes]:
+        """Token ramps and context. A chunk longer than any measured costs as several that were, at their mean context.
+
+        That keeps the quadratic growth of causal attention.
+        """
+        longest = self.token_knots[-1]
+        mean_cached = cached + np.maximum(np.asarray(tokens) - longest, 0) / 2
+        return ramps(tokens, self.token_knots) * overshoot(tokens, longest), mean_cached
+
+
+class RampPrefill(PrefillAttention):
+    """A sum of products of ramps in tokens and in cached tokens. The default."""
+
+    cached_knots: Knots = knots_field()
+
+    def _factors(self, tokens: Sizes, cached: Sizes) -> tuple[Basis, Basis]:
+        by_tokens, cached = self._in_parts(tokens, cached)
+        return by_tokens, ramps(cached, self.cached_knots, open_ended=True)
+
+    def basis(self, *sizes: Sizes) -> Basis:
+        return products(*self._factors(*sizes))
+
+    def __call__(self, *sizes: Sizes) -> Seconds:
+        # On a grid, the full basis would be megabytes of constants in the compiled program.
+        by_tokens, by_cached = self._factors(*same_rank(*sizes))
+        weights = abs(self.weights).reshape(len(self.token_knots), len(self.cached_knots))
+        return (by_tokens @ weights * by_cached).sum(axis=-1)
+
+
+class ReferencePrefill(PrefillAttention):
+    """`base(q) + KV·(a + b·q)`, for q tokens over KV cached ones."""
+
+    def basis(self, *sizes: Sizes) -> Basis:
+        tokens, cached = sizes
+        by_tokens, cached = self._in_parts(tokens, cached)
+        slopes = join(by_tokens[..., :1], np.asarray(tokens)[..., None])
+        return join(by_tokens, slopes * cached[..., None])
+
+
 class DecodeAttention(MonotoneCost):
     """`a + b·context_sum + c·context_max`, where a, b and c depend on the number of decodes."""
 
@@ -52,7 +114,7 @@ class DecodeAttention(MonotoneCost):
         decodes, context_sum, context_max = sizes
         return _with_terms(self._by_term(decodes), context_sum, context_max)
 
-    def coefficients(self, decodes: Sizes) -> Float[Array, "*rows 3"]:
+    def coefficients(self, decodes: Sizes) -> Float[Any, "*rows 3"]:
         """a, b and c."""
         return self._by_term(decodes) @ abs(self.weights)
 
@@ -76,11 +138,11 @@ class MixedAttention(MonotoneCost):
         own = _with_terms(self._by_term(decodes), context_sum, context_max)
         return join(own, by_tokens * np.asarray(decodes)[..., None], by_tokens * np.asarray(prefill_s)[..., None])
 
-    def coefficients(self, decodes: Sizes) -> Float[Array, "*rows terms"]:
+    def coefficients(self, decodes: Sizes) -> Float[Any, "*rows terms"]:
         """The constant, then the factor of each of `context_terms`."""
         return self._by_term(decodes) @ abs(self.weights[: -2 * len(self.token_knots)])
 
-    def chunk_coefficients(self, prefill_tokens: Sizes) -> Float[Array, "*rows 2"]:
+    def chunk_coefficients(self, prefill_tokens: Sizes) -> Float[Any, "*rows 2"]:
         """Seconds of empty tiles for each decode, and the share of the prefill's time."""
         weights = abs(self.weights[-2 * len(self.token_knots) :]).reshape(2, -1)
         return ramps(prefill_tokens, self.token_knots) @ weights.T

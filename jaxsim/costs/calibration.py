@@ -1,4 +1,4 @@
-"""What separates a running server from its kernels' times."""
+"""The terms that turn kernels' times into a running server's."""
 
 import dataclasses
 import math
@@ -7,7 +7,7 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import ArrayLike, Float
 
-from jaxsim.costs.numbers import as_float
+from jaxsim.arrays import as_float
 from jaxsim.module import Module
 
 LARGE_STEP_TOKENS = 256  # About where arithmetic takes over from reading the weights.
@@ -18,40 +18,68 @@ REGIME_FIELDS = (
 )
 
 
+def _factor() -> Any:
+    return eqx.field(default=1.0, converter=as_float)
+
+
+def _time_s() -> Any:
+    return eqx.field(default=0.0, converter=as_float)
+
+
 class Calibration(Module):
     """Multipliers on the time of each family of operators, and times on the host. The default changes nothing.
 
-    The derivative with respect to a multiplier, at 1, is that family's effect.
+    The derivative with respect to a multiplier, at 1, is that family's effect. A large step has over 256 tokens.
+
+    Attributes:
+        dense: On projections, MLPs, norms and the like.
+        moe: On routers and routed experts.
+        prefill_attention: On attention in prefills.
+        decode_attention: On attention in decodes.
+        head: On the output head and the sampler.
+        collective_latency: On the part of a collective's time that is latency.
+        collective_bandwidth: On the part that is bytes, so that above 1 is slower.
+        step_s: Seconds added to every step.
+        sequence_s: Seconds added for each sequence in a step.
+        front_end_s: Seconds from the client to the engine.
+        front_end_token_s: Seconds to tokenise each prompt token, one request at a time.
+        eager_layer_s: Seconds that the host takes to launch a layer without a CUDA graph. Such a step lasts at least
+            this long for each layer.
+        large_dense: A further multiplier, on what a large step's dense layers add to those of 256 tokens.
+        moe_launch: A further multiplier, on the experts' time at no tokens.
+        large_moe: As `large_dense`, for the experts.
+        attention_launch: A further multiplier, on the part of decode attention that no context lengthens.
+        all_reduce_latency: A further multiplier, on the tensor-parallel all-reduce at no tokens.
+        small_all_reduce: The same, on what up to 256 tokens add.
+        large_all_reduce: The same, on what a large step adds to that.
     """
 
-    dense: Float[ArrayLike, ""] = eqx.field(default=1.0, converter=as_float)
-    moe: Float[ArrayLike, ""] = eqx.field(default=1.0, converter=as_float)
-    prefill_attention: Float[ArrayLike, ""] = eqx.field(default=1.0, converter=as_float)
-    decode_attention: Float[ArrayLike, ""] = eqx.field(default=1.0, converter=as_float)
-    head: Float[ArrayLike, ""] = eqx.field(default=1.0, converter=as_float)
-    # On the part of a collective's time that is latency, and the part that is bytes. So above 1 is slower.
-    collective_latency: Float[ArrayLike, ""] = eqx.field(default=1.0, converter=as_float)
-    collective_bandwidth: Float[ArrayLike, ""] = eqx.field(default=1.0, converter=as_float)
-    step_s: Float[ArrayLike, ""] = eqx.field(default=0.0, converter=as_float)  # Added to every step,
-    sequence_s: Float[ArrayLike, ""] = eqx.field(default=0.0, converter=as_float)  # and for each sequence in it.
-    front_end_s: Float[ArrayLike, ""] = eqx.field(default=0.0, converter=as_float)  # From the client to the engine.
-    # Tokenising, for each prompt token and one request at a time.
-    front_end_token_s: Float[ArrayLike, ""] = eqx.field(default=0.0, converter=as_float)
-    # What the host takes to launch a layer without a CUDA graph. A step lasts at least that long for each layer.
-    eager_layer_s: Float[ArrayLike, ""] = eqx.field(default=0.0, converter=as_float)
-    # Further multipliers, on a part of a family's time: that of no tokens, what a small step adds to it, or what a
-    # large step adds to the largest small one. Attention's launch is the part that no context lengthens.
-    large_dense: Float[ArrayLike, ""] = eqx.field(default=1.0, converter=as_float)
-    moe_launch: Float[ArrayLike, ""] = eqx.field(default=1.0, converter=as_float)
-    large_moe: Float[ArrayLike, ""] = eqx.field(default=1.0, converter=as_float)
-    attention_launch: Float[ArrayLike, ""] = eqx.field(default=1.0, converter=as_float)
-    all_reduce_latency: Float[ArrayLike, ""] = eqx.field(default=1.0, converter=as_float)
-    small_all_reduce: Float[ArrayLike, ""] = eqx.field(default=1.0, converter=as_float)
-    large_all_reduce: Float[ArrayLike, ""] = eqx.field(default=1.0, converter=as_float)
+    dense: Float[ArrayLike, ""] = _factor()
+    moe: Float[ArrayLike, ""] = _factor()
+    prefill_attention: Float[ArrayLike, ""] = _factor()
+    decode_attention: Float[ArrayLike, ""] = _factor()
+    head: Float[ArrayLike, ""] = _factor()
+    collective_latency: Float[ArrayLike, ""] = _factor()
+    collective_bandwidth: Float[ArrayLike, ""] = _factor()
+    step_s: Float[ArrayLike, ""] = _time_s()
+    sequence_s: Float[ArrayLike, ""] = _time_s()
+    front_end_s: Float[ArrayLike, ""] = _time_s()
+    front_end_token_s: Float[ArrayLike, ""] = _time_s()
+    eager_layer_s: Float[ArrayLike, ""] = _time_s()
+    large_dense: Float[ArrayLike, ""] = _factor()
+    moe_launch: Float[ArrayLike, ""] = _factor()
+    large_moe: Float[ArrayLike, ""] = _factor()
+    attention_launch: Float[ArrayLike, ""] = _factor()
+    all_reduce_latency: Float[ArrayLike, ""] = _factor()
+    small_all_reduce: Float[ArrayLike, ""] = _factor()
+    large_all_reduce: Float[ArrayLike, ""] = _factor()
 
 
 def stacked(*calibrations: Calibration) -> Calibration:
-    """Factors multiply and times add. A time may be negative in one of them, but their sum stops at 0."""
+    """Several calibrations as one: factors multiply and times add.
+
+    A time may be negative in one of them, but their sum stops at 0.
+    """
     fields = {
         field.name: [getattr(each, field.name) for each in calibrations] for field in dataclasses.fields(Calibration)
     }

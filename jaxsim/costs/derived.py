@@ -1,20 +1,20 @@
-"""What packs do not measure, as formulas in the work done. `python -m jaxsim.fit.derived` fits their coefficients."""
+"""Formulas for the kernels that packs do not measure. `python -m jaxsim.fit.derived` fits their coefficients."""
 
 import functools
 import json
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import ArrayLike, Float
 
+from jaxsim.arrays import as_float, library, stack
 from jaxsim.costs.attention import SPILL_TOKENS
 from jaxsim.costs.monotone import Seconds, Sizes, ramps
-from jaxsim.costs.numbers import as_float, library, stack
-from jaxsim.costs.pack import AttentionShape
 from jaxsim.module import Module
 from jaxsim.specs import BYTES_PER_ELEMENT
+from jaxsim.specs.operators import AttentionShape
 
 DERIVED_TERMS_FILE = Path(__file__).parent / "builtin" / "derived.json"
 
@@ -26,7 +26,7 @@ Number = Float[ArrayLike, ""]
 
 
 class DerivedTerms(NamedTuple):
-    """All are positive. Most are ratios to a rate of the GPU's own, and so carry over to another GPU."""
+    """The formulas' positive coefficients. Most are ratios to a rate of the GPU's own, and so carry over to another."""
 
     # Kernels that only stream: norms, RoPE, activations, the embedding and the sampler.
     launch_s: Number
@@ -51,24 +51,30 @@ def builtin_terms() -> DerivedTerms:
 
 
 def streaming_s(terms: DerivedTerms, moved_bytes: Sizes, l2_cache_bytes: int, bytes_per_s: Number) -> Seconds:
-    """Without the launch. The tensors come from the kernel before, so as much as fits is still in the cache."""
+    """The time to read and write so many bytes, without the launch.
+
+    The tensors come from the kernel before, so as much as fits is still in the L2 cache.
+    """
     uncached_bytes = np.maximum(moved_bytes - l2_cache_bytes / 2, 0)
     return as_float(terms.cached_cost * moved_bytes + terms.uncached_cost * uncached_bytes) / bytes_per_s
 
 
 class Decodes(Protocol):
-    def coefficients(self, decodes: Sizes) -> Float[Array, "*rows terms"]:
+    def coefficients(self, decodes: Sizes) -> Float[Any, "*rows terms"]:
         """The constant, then the factors of the first few `context_terms`."""
 
 
 class UnequalDecodes(Module):
-    """Moves part of the time from the sum of the contexts to the longest. Equal contexts cost what they did."""
+    """Decodes of unequal contexts in FlashAttention 2, from the cost of equal ones.
+
+    Part of the time follows the longest context, and not their sum.
+    """
 
     equal: Decodes
     kv_heads: int = eqx.field(static=True)
     terms: DerivedTerms
 
-    def coefficients(self, decodes: Sizes) -> Float[Array, "*rows 3"]:
+    def coefficients(self, decodes: Sizes) -> Float[Any, "*rows 3"]:
         equal = self.equal.coefficients(decodes)
         constant_s, per_sum, per_max = (equal[..., column] for column in range(3))
         moved = per_sum * _in_last_wave(self.terms.tail_share, self.terms.tail_blocks, decodes * self.kv_heads)
@@ -84,7 +90,7 @@ class UnpackedMixed(Module):
     l2_cache_bytes: int = eqx.field(static=True)
     terms: DerivedTerms
 
-    def coefficients(self, decodes: Sizes) -> Float[Array, "*rows terms"]:
+    def coefficients(self, decodes: Sizes) -> Float[Any, "*rows terms"]:
         terms, shape = self.terms, self.shape
         numbers = library(self)
         token_s = numbers.maximum(terms.tile_pairs * self.pair_s, self.read_s)
@@ -96,7 +102,7 @@ class UnpackedMixed(Module):
         per_spilled = [reread_s * spill * ramps(decodes, _SPILL_DECODES)[..., 1] for spill in spills]
         return stack([terms.start_pairs * self.pair_s * decodes, per_sum, per_max, *per_spilled], axis=-1)
 
-    def chunk_coefficients(self, prefill_tokens: Sizes) -> Float[Array, "*rows 2"]:
+    def chunk_coefficients(self, prefill_tokens: Sizes) -> Float[Any, "*rows 2"]:
         empty_tiles_s = self.terms.empty_pairs * self.pair_s * prefill_tokens
         return stack([empty_tiles_s, np.ones(prefill_tokens.shape)], axis=-1)
 
@@ -106,14 +112,14 @@ class SeparateMixed(Module):
 
     decode: Decodes
 
-    def coefficients(self, decodes: Sizes) -> Float[Array, "*rows terms"]:
+    def coefficients(self, decodes: Sizes) -> Float[Any, "*rows terms"]:
         return self.decode.coefficients(decodes) @ np.eye(3, 3 + len(SPILL_TOKENS))
 
-    def chunk_coefficients(self, prefill_tokens: Sizes) -> Float[Array, "*rows 2"]:
+    def chunk_coefficients(self, prefill_tokens: Sizes) -> Float[Any, "*rows 2"]:
         return stack([np.zeros(prefill_tokens.shape), 1.0], axis=-1)
 
 
-def _in_last_wave(share: Number, wave_blocks: Number, blocks: Sizes) -> Float[Array, "*rows"]:
+def _in_last_wave(share: Number, wave_blocks: Number, blocks: Sizes) -> Float[Any, "*rows"]:
     """The part of the work that goes at the pace of the longest context. It never rises with the blocks."""
     numbers = library(share, wave_blocks)
     return numbers.minimum(share, 1) * numbers.minimum(wave_blocks / np.maximum(blocks, 1), 1)

@@ -1,13 +1,40 @@
-"""What was measured of one model on one GPU at one tensor-parallel degree."""
+"""The costs that are fitted to a profile of one model, on one GPU at one tensor-parallel size."""
 
 from dataclasses import dataclass
 
 import equinox as eqx
+import numpy as np
 
 from jaxsim.costs.attention import AttentionCost
-from jaxsim.costs.curve import Curve
-from jaxsim.costs.moe import MoeCost
+from jaxsim.costs.monotone import Basis, Curve, Knots, MonotoneCost, Sizes, join, knots_field, ramps
 from jaxsim.module import Module
+from jaxsim.specs import Model
+from jaxsim.specs.operators import DENSE_LAYERS, EMBEDDING, HEAD, MOE
+
+# Tokens per expert at which arithmetic may overtake reading the weights; the fit blends them.
+_RIDGES = (32, 64, 128, 256, 512)
+
+
+class MoeCost(MonotoneCost):
+    """A mixture-of-experts layer with its router: a roofline in token-to-expert assignments and active experts."""
+
+    expert_knots: Knots = knots_field()
+    # A GPU that holds 1/n of each measured expert reads and multiplies as much as 1/n of the experts and tokens.
+    shards: int = eqx.field(static=True, default=1)
+
+    def __check_init__(self) -> None:
+        if not self.shards >= 1:
+            raise ValueError("shards must be at least 1")
+
+    def basis(self, *sizes: Sizes) -> Basis:
+        assignments, experts = (np.asarray(size) / self.shards for size in sizes)
+        rooflines = np.maximum(experts[..., None], assignments[..., None] / np.array(_RIDGES))
+        return join(ramps(experts, self.expert_knots, open_ended=True), assignments[..., None], rooflines)
+
+
+def expected_active_experts(model: Model, tokens: Sizes) -> Sizes:
+    """Experts that at least one token visits, if each token chooses uniformly and independently."""
+    return model.experts * (1 - (1 - model.experts_per_token / model.experts) ** tokens)
 
 
 @dataclass(frozen=True)
@@ -40,7 +67,7 @@ class KernelCosts(Module):
     def families(self) -> dict[str, bool]:
         """Whether each family of operators was measured."""
         attention = {f"{name} attention": module for name, module in vars(self.attention).items()}
-        modules = {"dense layers": self.layer, "embedding": self.embedding, "head": self.head, "MoE": self.moe}
+        modules = {DENSE_LAYERS: self.layer, EMBEDDING: self.embedding, HEAD: self.head, MOE: self.moe}
         return {name: module is not None for name, module in (modules | attention).items()}
 
 

@@ -4,23 +4,26 @@ Sizes are NumPy arrays on the host, so the functions are constants to JAX and on
 """
 
 import itertools
+from typing import Any
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, Float, Real
+from jaxtyping import Float, Real
 
 from jaxsim.module import Module
 
-Sizes = Real[np.ndarray, "*#rows"]
-Basis = Float[np.ndarray, "*rows functions"]
-Seconds = Float[Array, "*rows"]
+Sizes = Real[Any, "..."]  # In NumPy. Sizes that are given together broadcast against each other.
+Basis = Float[np.ndarray, "... _functions"]
+Seconds = Float[Any, "..."]  # In NumPy, unless something that went into it is traced.
 Knots = tuple[int, ...]
+
+_TILE_ROWS = 16  # GEMM tiles are multiples of this, and one row too many pays for a whole tile.
 
 
 class MonotoneCost(Module):
     """`basis(*sizes) @ |weights|`. The absolute value, unlike a softplus, can reach 0 and never stalls there."""
 
-    weights: Float[Array, " functions"]
+    weights: Float[Any, " functions"]
 
     def basis(self, *sizes: Sizes) -> Basis:
         raise NotImplementedError
@@ -68,3 +71,16 @@ def products(left: Basis, right: Basis) -> Basis:
 def join(*bases: Basis) -> Basis:
     rows = np.broadcast_shapes(*(basis.shape[:-1] for basis in bases))
     return np.concatenate([np.broadcast_to(basis, (*rows, basis.shape[-1])) for basis in bases], axis=-1)
+
+
+class Curve(MonotoneCost):
+    """A cost of one size, such as tokens.
+
+    It has stairs between close knots, straight lines between distant ones, and grows in proportion past the last.
+    """
+
+    knots: Knots = knots_field()
+
+    def basis(self, *sizes: Sizes) -> Basis:
+        (rows,) = sizes
+        return ramps(rows, self.knots, stair_width=_TILE_ROWS) * overshoot(rows, self.knots[-1])

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from jaxsim.costs.calibration import Calibration, stacked
-from jaxsim.costs.median_pack import MedianPack
 from jaxsim.costs.pack import GpuPack
+from jaxsim.costs.pack.median import MedianPack
 from jaxsim.files import write_whole
-from jaxsim.specs import ModelShape
+from jaxsim.specs import Model
 
 SERVERS_FILE = Path(__file__).parent / "builtin" / "servers.json"
 MEASURED_FAMILIES = ("hopper", "blackwell")  # The GPU families whose servers were measured.
@@ -80,7 +80,7 @@ def save_server_fit(fit: ServerFit, path: Path) -> None:
     write_whole(path, json.dumps(fit._asdict() | {"errors": errors}, indent=1, allow_nan=False) + "\n")
 
 
-def groups_of(model: ModelShape, pack: GpuPack) -> tuple[ServerGroup, ...]:
+def groups_of(model: Model, pack: GpuPack) -> tuple[ServerGroup, ...]:
     """The groups of `model` on the GPU of `pack`, with the narrowest last.
 
     They follow the kinds of kernel that it runs, and never its name.
@@ -95,7 +95,7 @@ def groups_of(model: ModelShape, pack: GpuPack) -> tuple[ServerGroup, ...]:
         ServerGroup("KV", f"{family} {model.kv_precision} KV"),
         ServerGroup("GEMM", f"{family} {model.precision} GEMM"),
     ]
-    if model.kv_lora_rank:
+    if model.has_latent_attention:
         groups.append(ServerGroup("MLA", "MLA"))
     if model.experts:
         # Formats that are unpacked to 16 bits share a kernel.
@@ -106,6 +106,6 @@ def groups_of(model: ModelShape, pack: GpuPack) -> tuple[ServerGroup, ...]:
     return tuple(groups)
 
 
-def server_groups(model: ModelShape, pack: GpuPack) -> tuple[str, ...]:
+def server_groups(model: Model, pack: GpuPack) -> tuple[str, ...]:
     """The names of `groups_of`, as `ServerFit.calibration` takes them."""
     return tuple(group.name for group in groups_of(model, pack))

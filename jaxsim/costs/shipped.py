@@ -4,17 +4,27 @@ import dataclasses
 import functools
 from pathlib import Path
 
-from jaxsim.costs.costs import Costs, Provenance
+from jaxsim.costs.costs import Costs
+from jaxsim.costs.provenance import Provenance
 from jaxsim.costs.storage import load_costs
-from jaxsim.specs import BUILTIN_GPUS, Gpu, ModelShape
+from jaxsim.specs import BUILTIN_GPUS, Gpu, Model
 
 BUILTIN_FOLDER = Path(__file__).parent / "builtin"
 
 _SPEEDS = ("memory_bandwidth_bytes_per_s", "bf16_flops_per_s")
 
 
-def builtin_costs(model: ModelShape, gpu: Gpu, tensor_parallel_size: int = 1) -> Costs:
-    """The built-in profile of this model's kernels on this GPU at this size, or else the GPU's pack alone."""
+def builtin_costs(model: Model, gpu: Gpu, tensor_parallel_size: int = 1) -> Costs:
+    """The costs that come with jaxsim for a model on a GPU.
+
+    Args:
+        model: From `load_model`.
+        gpu: From `load_gpu`.
+        tensor_parallel_size: The GPUs that share each layer.
+
+    Returns:
+        The built-in profile of this model's kernels at this size, or else costs that leave all to the GPU's pack.
+    """
     if _is_stock(gpu):
         for costs in _profiles(gpu.name):
             if costs.covers(model, tensor_parallel_size):
@@ -22,7 +32,7 @@ def builtin_costs(model: ModelShape, gpu: Gpu, tensor_parallel_size: int = 1) ->
     return Costs(None, gpu, Provenance(profiles=[], sha256={}, unusable_rows={}, notes=[]), {}, {})
 
 
-def related_profile(model: ModelShape, gpu: Gpu) -> Costs | None:
+def related_profile(model: Model, gpu: Gpu) -> Costs | None:
     """A built-in profile of `model` at any precision and size, on this built-in GPU or on the one whose pack it has."""
     if _is_stock(gpu):
         for name in dict.fromkeys(filter(None, (gpu.name, gpu.pack))):

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxsim.serving import Deployment, Disaggregated
 from jaxsim.serving.launch_rules import launch_refusal
-from jaxsim.serving.operating_cost import assumed_usd_per_hour
+from jaxsim.specs import BUILTIN_GPUS
 from jaxsim.specs.parallelism import GATHERING
 from jaxsim.topology import FABRICS
 
@@ -21,7 +21,7 @@ def identity(pool: Deployment) -> dict[str, Any]:
     return {
         "model": model.name,
         "gpu": pool.hardware.gpu.name,
-        "quantization": model.expert_precision if model.experts else model.precision,
+        "quantization": model.main_precision,
         "kv_cache_dtype": model.kv_precision,
         "tensor_parallel_size": parallelism.tensor,
         "pipeline_parallel_size": parallelism.pipeline,
@@ -81,7 +81,7 @@ def price_notes(deployment: Deployment | Disaggregated) -> list[str]:
         gpu, prices = pool.hardware.gpu, pool.prices
         if prices.gpu_usd_per_hour is None:
             notes.append(f"{gpu.name} has no price, so there are no dollars; give --gpu-usd-per-hour.")
-        elif prices.gpu_usd_per_hour == (usd := assumed_usd_per_hour(gpu)):
+        elif gpu.name in BUILTIN_GPUS and prices.gpu_usd_per_hour == (usd := gpu.usd_per_hour):
             notes.append(f"${usd:.2f} an hour for each {gpu.name} is an assumption; give --gpu-usd-per-hour.")
         if prices.gpu_power_w is None:
             notes.append(f"{gpu.name} has no watts, so there are no joules; give --gpu-power-w.")

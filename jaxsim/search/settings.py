@@ -190,7 +190,7 @@ def check_spec(gpu: Gpu, name: str, value: float) -> None:
 
 def gpu_of(gpu: Any) -> Gpu:
     """The GPU that a `gpu` setting names, or is."""
-    return gpu if isinstance(gpu, Gpu) else load_gpu(gpu)
+    return load_gpu(gpu)
 
 
 def is_list(value: Any) -> bool:

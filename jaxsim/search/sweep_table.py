@@ -10,10 +10,9 @@ import pandas as pd
 import pyarrow as pa
 from jaxtyping import Float, Int
 
-from jaxsim.errors import InputError
+from jaxsim.errors import InputError, suggest
 from jaxsim.files import check_format, opened, replacing
 from jaxsim.search.devices import cores, threads
-from jaxsim.specs.names import suggest
 from jaxsim.tables import csv_lines
 
 FORMAT, VERSION = "jaxsim-sweep", 1

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float
 
+from jaxsim.arrays import as_float
 from jaxsim.errors import InputError
 from jaxsim.event_loop import on_chosen_device
 from jaxsim.search.devices import cores, map_rows, threads
@@ -41,7 +42,6 @@ from jaxsim.specs.units import GIB
 from jaxsim.topology import FABRICS, Fabric, Prices, bill_of_materials, make_prices
 from jaxsim.topology.bill import check_price
 from jaxsim.topology.fabric import check_sizes, checked_link
-from jaxsim.topology.link import as_float
 from jaxsim.training import RECOMPUTE, Job, training_job
 from jaxsim.training.iteration import flops_utilization
 from jaxsim.training.layer import Split

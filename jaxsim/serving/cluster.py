@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxsim.errors import InputError
+from jaxsim.errors import InputError, suggest
 from jaxsim.event_loop import next_power_of_two
 from jaxsim.module import Module
 from jaxsim.serving.scheduler import MAX_NUM_SEQS, Requirement, Scheduler, Whole
-from jaxsim.specs.names import suggest
 from jaxsim.step import Batch
 
 Policy = Literal["round-robin", "load", "prefix-aware"]

@@ -20,7 +20,7 @@ from jaxsim.serving.result import Result
 from jaxsim.serving.scheduler import MAX_NUM_SEQS, Scheduler
 from jaxsim.serving.settings import REPLACEABLE, checked_change, place_of, replaced, speed_settings, value_at
 from jaxsim.settings import Setting
-from jaxsim.specs import ModelShape, Parallelism
+from jaxsim.specs import Model, Parallelism
 from jaxsim.step import Hardware, Shard, StepCost, cost_notes, step_breakdown, step_cost, uniform_batch
 from jaxsim.topology import Fabric
 
@@ -66,7 +66,7 @@ class Deployment(Module):
         most_gpu_blocks: The KV blocks above which the engine would not start.
     """
 
-    model: ModelShape = eqx.field(static=True)
+    model: Model = eqx.field(static=True)
     engine: Engine = eqx.field(static=True)
     parallelism: Parallelism = eqx.field(static=True)
     replicas: int = eqx.field(static=True)
@@ -97,7 +97,9 @@ class Deployment(Module):
     def shard(self) -> Shard:
         """One GPU's part of the model, with all that prices its operators."""
         lockstep_ranks = self.parallelism.of_one_engine(self.model)
-        return Shard(self.model, lockstep_ranks, self.kernels, self.hardware, self.fabric, self.reference)
+        return Shard(
+            self.model, lockstep_ranks, self.kernels, self.hardware, self.engine.kernels, self.fabric, self.reference
+        )
 
     @property
     def speeds(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import ArrayLike, Float
 
-from jaxsim.costs.numbers import library
+from jaxsim.arrays import library
 from jaxsim.errors import InputError
 from jaxsim.module import Module
 from jaxsim.serving.cluster import Cluster, KvTransfer
@@ -101,11 +101,14 @@ class Disaggregated(Module):
     def _transfer(self) -> KvTransfer:
         model, source, destination = self.decode.model, self.prefill.parallelism, self.decode.parallelism
         # Each decode GPU pulls its own heads, or the whole of MLA's latent, from one GPU that has them.
-        pulled_bytes = destination.tensor * model.kv_bytes(destination.tensor)
-        senders = min(source.tensor, max(destination.tensor, 1 if model.kv_lora_rank else model.kv_heads))
+        distinct_slices = model.cache_bytes() // model.cache_bytes(source.tensor)
+        senders = min(source.tensor, max(destination.tensor, distinct_slices))
         token_bytes = [
-            pulled_bytes / gpus * max(map(len, split.stage_layers(model)))
-            for split, gpus in ((source, senders), (destination, destination.tensor))
+            destination.tensor / gpus * max(model.cache_bytes(destination.tensor, layers) for layers in stages)
+            for stages, gpus in (
+                (source.stage_layers(model), senders),
+                (destination.stage_layers(model), destination.tensor),
+            )
         ]
         aligned_gpus = source.tensor if source.tensor == destination.tensor else 0
         fabrics = self.prefill.fabric, self.decode.fabric
@@ -182,6 +185,8 @@ def _priced_transfer(
 def _check_pair(prefill: Deployment, decode: Deployment) -> None:
     """Refuse pools between which KV cannot be pulled."""
     first, second = prefill.model, decode.model
+    if first.state_bytes():
+        raise InputError(f"{first.name} has recurrent layers, and moving their states is not modelled. Use one pool.")
     if first.kv_precision != second.kv_precision:
         raise InputError(
             f"The prefill pool's KV cache is {first.kv_precision} and the decode pool's {second.kv_precision}. "

@@ -10,24 +10,8 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxsim.module import Module
 from jaxsim.programs import KeptJit, allow_as_outputs
 from jaxsim.serving.statistics import ratio
-from jaxsim.specs import Gpu
 from jaxsim.topology import Fabric, Prices, bill_of_materials
 
-# Assumptions, not quotations: round figures for a GPU with its host and electricity, without any network.
-ASSUMED_USD_PER_HOUR = {
-    "a100": 1.5,
-    "a800": 1.5,
-    "h20": 1.5,
-    "h100": 2.5,
-    "h800": 2.5,
-    "h200": 3.0,
-    "b200": 5.0,
-    "gb200": 6.0,
-    "rtx4090": 0.5,
-    "l40s": 1.0,
-    "rtxpro6000": 1.5,
-    "rtxpro6000-workstation": 1.5,
-}
 _HOURS_A_YEAR = 8766
 _SECONDS_AN_HOUR = 3600
 
@@ -46,11 +30,6 @@ class DeploymentPrices(Module):
     gpu_power_w: Float[Array | np.ndarray, "..."] | None
     amortization_years: Float[Array | np.ndarray, "..."]
     network: Prices
-
-
-def assumed_usd_per_hour(gpu: Gpu) -> float | None:
-    """The hourly price that is assumed for a built-in GPU, or None for any other."""
-    return ASSUMED_USD_PER_HOUR.get(gpu.name)
 
 
 class OperatingCost(NamedTuple):

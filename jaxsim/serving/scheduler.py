@@ -11,7 +11,7 @@ from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxsim.costs.numbers import library
+from jaxsim.arrays import library
 from jaxsim.errors import InputError, check_type
 from jaxsim.module import Module
 from jaxsim.serving.schedulers import Fcfs, SchedulingPolicy

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxsim.arrays import as_float
 from jaxsim.costs import Calibration, KernelCosts
-from jaxsim.costs.numbers import as_float
-from jaxsim.errors import InputError
+from jaxsim.errors import InputError, suggest
 from jaxsim.serving.scheduler import Scheduler
 from jaxsim.serving.schedulers import POLICIES
 from jaxsim.settings import SERVING_SETTINGS, ServingConfig, Setting
-from jaxsim.specs.names import suggest
 
 Place = tuple[str, ...]  # Attributes or keys, from the deployment down.
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsim.costs.numbers import is_traced
+from jaxsim.arrays import is_traced
 from jaxsim.errors import InputError, check_types
 from jaxsim.serving.cluster import Cluster
 from jaxsim.serving.deployment import Deployment

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxsim.errors import InputError
+from jaxsim.errors import InputError, suggest
 from jaxsim.module import Module
 from jaxsim.serving.statistics import PERCENTILES, Slo, Summary
-from jaxsim.specs.names import suggest
 
 LATENCIES = tuple(
     f"{statistic}_{latency}_ms" for latency in ("ttft", "tpot", "itl", "e2el") for statistic in ("mean", *PERCENTILES)

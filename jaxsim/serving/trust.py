@@ -126,7 +126,7 @@ def _cross_validated(deployment: Deployment | Disaggregated, result: Result | No
 def _unmeasured_settings(pool: Deployment) -> list[str]:
     """A phrase for each way in which the pool differs from every benchmark."""
     fit, model, gpu, split = server_fit(), pool.model, pool.hardware.gpu, pool.parallelism
-    groups, precision = pool.shard.server_groups, model.expert_precision if model.experts else model.precision
+    groups, precision = pool.shard.server_groups, model.main_precision
     kind = f"{precision} {'experts' if model.experts else 'dense layers'}"
     links = {"hb_bandwidth": gpu.link_bandwidth_bytes_per_s, "hb_latency": gpu.link_latency_s}
     differs = {

@@ -22,7 +22,7 @@ POOL_PREFIXES = "prefill_", "decode_"  # Before a setting's name, each makes it 
 class ModelConfig:
     """The model, and how it is loaded."""
 
-    model: str | Path | jaxsim.specs.ModelShape = setting(
+    model: str | Path | jaxsim.specs.Model | jaxsim.specs.ModelShape = setting(
         MISSING, "A built-in name, a Hugging Face id, or a config.json or its folder.", scope="cluster"
     )
     quantization: str | None = setting(
@@ -153,7 +153,7 @@ class GpuConfig:
         True, "Prefer a profile of this very model to the GPU's pack of kernel times.", aliases=("--profile",)
     )
     derived_terms: jaxsim.costs.DerivedTerms | None = setting(
-        None, "What scales a pack to a GPU that has none of its own. By default, the shipped terms."
+        None, "The coefficients of the formulas for what packs do not measure. By default, the shipped ones."
     )
 
 

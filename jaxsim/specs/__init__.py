@@ -1,10 +1,11 @@
-"""Model shapes, GPUs, memory and units."""
+"""Models and their layers, GPUs, memory and units."""
 
-from jaxsim.specs.builtin_gpus import BUILTIN_GPUS, load_gpu
 from jaxsim.specs.builtin_models import BUILTIN_MODELS, load_model
-from jaxsim.specs.gpu import Gpu, default_limits
+from jaxsim.specs.gpu import BUILTIN_GPUS, Gpu, load_gpu
+from jaxsim.specs.layers import Experts, GroupedQueryAttention, LatentAttention, LayerContext, LayerKind, Mlp
 from jaxsim.specs.memory import kv_blocks
-from jaxsim.specs.model import Matrix, ModelShape
+from jaxsim.specs.model import Model
+from jaxsim.specs.model_shape import ModelShape
 from jaxsim.specs.parallelism import Parallelism
 from jaxsim.specs.precision import BYTES_PER_ELEMENT, BYTES_PER_WEIGHT, KvPrecision, Precision
 from jaxsim.specs.units import parse_bandwidth, parse_duration, parse_size
@@ -14,13 +15,18 @@ __all__ = [
     "BUILTIN_MODELS",
     "BYTES_PER_ELEMENT",
     "BYTES_PER_WEIGHT",
+    "Experts",
     "Gpu",
+    "GroupedQueryAttention",
     "KvPrecision",
-    "Matrix",
+    "LatentAttention",
+    "LayerContext",
+    "LayerKind",
+    "Mlp",
+    "Model",
     "ModelShape",
     "Parallelism",
     "Precision",
-    "default_limits",
     "kv_blocks",
     "load_gpu",
     "load_model",

@@ -1,115 +1,86 @@
-"""Finding a model by name, path or Hugging Face id."""
+"""Finding a model by name, path or Hugging Face id. The built-in ones are listed in `builtin/`."""
 
+import tomllib
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from jaxsim.errors import InputError
-from jaxsim.specs.model import ModelShape
+from jaxsim.errors import InputError, suggest
+from jaxsim.specs.model import Model
 from jaxsim.specs.model_config import QUANT_CONFIG, read_config, unsupported
-from jaxsim.specs.names import suggest
+from jaxsim.specs.model_shape import ModelShape
 
-# Name, layers, hidden, heads, KV heads, head, intermediate, vocabulary, length[, experts, experts per token].
-_QWEN3_32B = ModelShape("Qwen3-32B", 64, 5120, 64, 8, 128, 25600, 151936, 40960, qk_norm=True)
-_QWEN3_30B = ModelShape("Qwen3-30B-A3B", 48, 2048, 32, 4, 128, 768, 151936, 40960, 128, 8, qk_norm=True)
-_QWEN3_235B = ModelShape("Qwen3-235B-A22B", 94, 4096, 64, 4, 128, 1536, 151936, 40960, 128, 8, qk_norm=True)
-_MINIMAX = ModelShape("MiniMax-M2.5", 62, 3072, 48, 8, 128, 1536, 200064, 196608, 256, 8)
-_DEEPSEEK = replace(
-    ModelShape("DeepSeek-R1", 61, 7168, 128, 128, 128, 2048, 129280, 163840, 256, 8),
-    shared_intermediate_size=2048,
-    dense_layers=3,
-    dense_intermediate_size=18432,
-    kv_lora_rank=512,
-    q_lora_rank=1536,
-    rope_head_dim=64,
-)
-BUILTIN_MODELS = (
-    ModelShape("Meta-Llama-3.1-8B", 32, 4096, 32, 8, 128, 14336, 128256, 131072),
-    ModelShape("Meta-Llama-3.1-70B", 80, 8192, 64, 8, 128, 28672, 128256, 131072),
-    ModelShape("Meta-Llama-3.1-405B", 126, 16384, 128, 8, 128, 53248, 128256, 131072),
-    ModelShape("Mixtral-8x7B-v0.1", 32, 4096, 32, 8, 128, 14336, 32000, 32768, 8, 2),
-    ModelShape("Qwen3-8B", 36, 4096, 32, 8, 128, 12288, 151936, 40960, qk_norm=True),
-    _QWEN3_32B,
-    replace(_QWEN3_32B, name="Qwen3-32B-FP8").quantized("fp8_block"),
-    _QWEN3_30B,
-    replace(_QWEN3_30B, name="Qwen3-30B-A3B-Instruct-2507", max_model_len=262144),
-    _QWEN3_235B,
-    replace(_QWEN3_235B, name="Qwen3-235B-A22B-FP8").quantized("fp8_block"),
-    replace(_MINIMAX, qk_norm=True, qk_norm_across_heads=True).quantized("fp8_block"),
-    _DEEPSEEK.quantized("fp8_block"),
-    replace(_DEEPSEEK, name="DeepSeek-V3").quantized("fp8_block"),
-    replace(
-        _DEEPSEEK,
-        name="Kimi-K2.5",
-        heads=64,
-        kv_heads=64,
-        vocab_size=163840,
-        max_model_len=262144,
-        experts=384,
-        dense_layers=1,
-        expert_precision="int4",
-    ),
-    replace(
-        ModelShape("gpt-oss-120b", 36, 2880, 64, 8, 64, 2880, 201088, 131072, 128, 4),
-        attention_sinks=True,
-        sliding_window=128,
-        sliding_layers=18,
-        expert_precision="mxfp4",
-    ),
-)
-# Megatron-LM's sizes (arXiv 2104.04473 and 2205.05198), for training. Layers, hidden, heads.
-_GPT_SIZES = {
-    "1.7B": (24, 2304, 24),
-    "3.6B": (30, 3072, 32),
-    "7.5B": (36, 4096, 32),
-    "18B": (40, 6144, 48),
-    "22B": (48, 6144, 64),
-    "39B": (48, 8192, 64),
-    "76B": (60, 10240, 80),
-    "146B": (80, 12288, 96),
-    "175B": (96, 12288, 96),
-    "310B": (96, 16384, 128),
-    "530B": (105, 20480, 128),
-    "1T": (128, 25600, 160),
-}
-GPT_MODELS = tuple(
-    ModelShape(f"GPT-{size}", layers, h, a, a, h // a, 4 * h, 51200, 2048, tied_embeddings=True, gated_mlp=False)
-    for size, (layers, h, a) in _GPT_SIZES.items()
-)
-_LATER_RELEASES = {  # Other weights, of the same shapes.
-    "DeepSeek-R1-0528": "DeepSeek-R1",
-    **dict.fromkeys(("DeepSeek-V3-0324", "DeepSeek-V3.1", "DeepSeek-V3.1-Terminus"), "DeepSeek-V3"),
-}
 _UNSUPPORTED = {"Qwen3.5-397B-A17B": "linear attention", "DeepSeek-V3.2": "sparse attention"}
-_PUBLISHER_OF = {  # By the start of a model's name.
-    **{"Meta-Llama": "meta-llama", "Mixtral": "mistralai", "Qwen": "Qwen", "DeepSeek": "deepseek-ai"},
-    **{"Kimi": "moonshotai", "MiniMax": "MiniMaxAI", "gpt-oss": "openai"},
-}
-_PUBLISHERS = [publisher.lower() for publisher in _PUBLISHER_OF.values()]
 
 
-def load_model(name_or_path: str | Path) -> ModelShape:
-    """A `config.json` or its folder; a built-in model, by its name or id in any case; or an id on Hugging Face."""
+class _Entry(NamedTuple):
+    model: Model
+    hub_id: str | None
+    is_later_release: bool = False
+
+
+def _read_entries(file_name: str) -> list[_Entry]:
+    tables = tomllib.loads((Path(__file__).parent / "builtin" / file_name).read_text(encoding="utf-8"))
+    sizes: dict[str, dict[str, Any]] = {}
+    entries = []
+    for name, table in tables.items():
+        hub_id, releases, like = table.pop("hub_id", None), table.pop("later_releases", ()), table.pop("like", None)
+        sizes[name] = (sizes[like] if like else {}) | table
+        model = ModelShape(name, **sizes[name]).model()
+        entries.append(_Entry(model, hub_id))
+        entries += [_Entry(replace(model, name=each), hub_id.replace(name, each), True) for each in releases]
+    return entries
+
+
+_PUBLISHED = _read_entries("models.toml")
+_ENTRIES = _PUBLISHED + _read_entries("gpt_models.toml")
+_PUBLISHERS = {entry.hub_id.partition("/")[0].lower() for entry in _PUBLISHED if entry.hub_id}
+
+BUILTIN_MODELS = tuple(entry.model for entry in _PUBLISHED if not entry.is_later_release)
+
+
+def load_model(name_or_path: str | Path | Model | ModelShape) -> Model:
+    """Find a model.
+
+    Args:
+        name_or_path: A `config.json` or its folder; a built-in model's name or id, in any case; any other id on
+            Hugging Face, whose config is then fetched; a `ModelShape`; or a `Model`, which is returned as it is.
+    """
+    if isinstance(name_or_path, Model):
+        return name_or_path
+    if isinstance(name_or_path, ModelShape):
+        return name_or_path.model()
     name, path = str(name_or_path), Path(name_or_path)
     if name.lower().endswith(".json"):
         return read_config(path)
     if name and (path / "config.json").is_file():
         return read_config(path / "config.json")
-    for model in BUILTIN_MODELS + GPT_MODELS:
-        if _key(model.name) == _key(name):
-            return model
-    if release := next((each for each in _LATER_RELEASES if _key(each) == _key(name)), None):
-        return replace(load_model(_LATER_RELEASES[release]), name=release)
+    if entry := _entry(name):
+        return entry.model
     for known, features in _UNSUPPORTED.items():
         if _key(known) == _key(name):
             raise unsupported(known, features)
     remedy = (
-        f"{suggest(path.name, (model.name for model in BUILTIN_MODELS + GPT_MODELS))} "
+        f"{suggest(path.name, (entry.model.name for entry in _ENTRIES if not entry.is_later_release))} "
         "For another, give its Hugging Face id, its config.json or the folder that holds it."
     )
     if isinstance(name_or_path, Path) or name.count("/") != 1 or name.startswith((".", "/")) or path.exists():
         raise InputError(f"Unknown model {name!r}. {remedy}")
+    return _fetch(name, remedy)
 
+
+def hub_id(name: str) -> str:
+    """A built-in model's id on Hugging Face, from its bare name. Any other name is returned as it is."""
+    entry = None if "/" in name else _entry(name)
+    if entry is None or entry.hub_id is None:
+        return name
+    if "instruct" in name.lower():
+        return f"{entry.hub_id.partition('/')[0]}/{name.removeprefix('Meta-')}"
+    return entry.hub_id
+
+
+def _fetch(name: str, remedy: str) -> Model:
     from huggingface_hub import errors, hf_hub_download  # Slow to import, and built-in models never need it.
 
     try:
@@ -122,13 +93,9 @@ def load_model(name_or_path: str | Path) -> ModelShape:
     return read_config(Path(config), name)
 
 
-def hub_id(name: str) -> str:
-    """A built-in model's bare name as Hugging Face has it. Any other name is kept."""
-    for known in (*(model.name for model in BUILTIN_MODELS), *_LATER_RELEASES):
-        if "/" not in name and _key(known) == _key(name):
-            publisher = next(each for start, each in _PUBLISHER_OF.items() if known.startswith(start))
-            return f"{publisher}/{(name if 'instruct' in name.lower() else known).removeprefix('Meta-')}"
-    return name
+def _entry(name: str) -> _Entry | None:
+    key = _key(name)
+    return next((entry for entry in _ENTRIES if _key(entry.model.name) == key), None)
 
 
 def _key(name: str) -> str:

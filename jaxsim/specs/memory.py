@@ -6,8 +6,11 @@ import math
 from typing import NamedTuple
 
 from jaxsim.errors import InputError
+from jaxsim.specs.builtin_models import load_model
 from jaxsim.specs.gpu import Gpu
-from jaxsim.specs.model import ModelShape
+from jaxsim.specs.layers.mlp import mlp_activation_size
+from jaxsim.specs.model import Model
+from jaxsim.specs.model_shape import ModelShape
 from jaxsim.specs.parallelism import GATHERING, MAX_STAGES, Parallelism
 from jaxsim.specs.precision import BYTES_PER_ELEMENT
 from jaxsim.specs.units import GIB
@@ -19,6 +22,7 @@ _SAMPLER_BYTES_PER_LOGIT = 2 + 4 + 8 + 2 * 12
 _LIBRARY_BYTES = GIB // 16
 _NCCL_BYTES = GIB // 2
 _LEAST_BLOCKS = 2
+_WIDE_TILE, _MARLIN_TILE = 256, 128
 _EXPERT_CHUNK_TOKENS = 16_384  # The experts take the tokens gathered from all ranks so many at a time.
 
 
@@ -32,7 +36,7 @@ class _Stage(NamedTuple):
 
 
 def kv_blocks(
-    model: ModelShape,
+    model: Model | ModelShape,
     gpu: Gpu,
     parallelism: Parallelism,
     block_size: int,
@@ -40,7 +44,21 @@ def kv_blocks(
     max_num_batched_tokens: int,
     max_num_seqs: int,
 ) -> int:
-    """An estimate of vLLM's `num_gpu_blocks` for one rank. A block spans all layers, and one is a placeholder."""
+    """Estimate vLLM's `num_gpu_blocks` for one rank. A model that does not fit is refused, with a split that would.
+
+    Args:
+        model: From `load_model`.
+        gpu: From `load_gpu`.
+        parallelism: How the model is split.
+        block_size: Tokens in a block.
+        gpu_memory_utilization: The fraction of the GPU's memory that vLLM may use.
+        max_num_batched_tokens: The tokens of the largest step, whose activations are set aside.
+        max_num_seqs: The most running requests, whose logits and recurrent states are set aside.
+
+    Returns:
+        The blocks. Each holds its tokens' KV in every layer, and one is a placeholder.
+    """
+    model = load_model(model)
     parallelism.check(model)
     if not 0 < gpu_memory_utilization <= 1:
         raise InputError(f"gpu_memory_utilization is {gpu_memory_utilization}; give a fraction above 0, up to 1.")
@@ -49,12 +67,15 @@ def kv_blocks(
     allowed_bytes = gpu.usable_bytes * gpu_memory_utilization
 
     def stage(split: Parallelism, layers: range) -> _Stage:
-        block_bytes = block_size * len(layers) * model.kv_bytes(split.tensor)
+        if not (block_bytes := block_size * model.cache_bytes(split.tensor, layers)):
+            raise InputError(f"{model.name} has a stage without attention, and one without a KV cache is not modelled.")
         experts = split.local_experts(model) / split.expert_slices * _expert_padding(model, gpu, split)
         weight_bytes = model.weight_bytes(split.tensor, layers, experts)
-        sampled = min(max_num_seqs, max_num_batched_tokens) * (layers.stop == model.layers)
+        sampled = min(max_num_seqs, max_num_batched_tokens) if layers.stop == model.layers else 0
         working_bytes = _activation_bytes(model, split, max_num_batched_tokens, sampled) + _LIBRARY_BYTES
-        working_bytes += _NCCL_BYTES * (split.gpus > 1)
+        working_bytes += max_num_seqs * model.state_bytes(split.tensor, layers)
+        if split.gpus > 1:
+            working_bytes += _NCCL_BYTES
         blocks = (allowed_bytes - weight_bytes - working_bytes) / block_bytes
         return _Stage(blocks, block_bytes, weight_bytes, working_bytes)
 
@@ -78,24 +99,24 @@ def kv_blocks(
     return int(blocks)
 
 
-def sequence_blocks(model: ModelShape, tokens: int, block_size: int, tokens_in_flight: int) -> int:
+def sequence_blocks(model: Model, tokens: int, block_size: int, tokens_in_flight: int) -> int:
     """The KV blocks that vLLM demands at start-up for one sequence of `tokens`, with the placeholder.
 
     A sliding layer holds its window and the chunks of the steps in flight, which may start inside a block.
     """
     windowed = min(model.sliding_window - 1 + tokens_in_flight, tokens)
-    full_blocks = (model.layers - model.sliding_layers) * math.ceil(tokens / block_size)
+    full_blocks = model.full_attention_layers * math.ceil(tokens / block_size)
     sliding_blocks = model.sliding_layers * (math.ceil(windowed / block_size) + 1)
-    return math.ceil((full_blocks + sliding_blocks) / model.layers) + 1
+    return math.ceil((full_blocks + sliding_blocks) / max(model.full_attention_layers + model.sliding_layers, 1)) + 1
 
 
-def _expert_padding(model: ModelShape, gpu: Gpu, parallelism: Parallelism) -> float:
+def _expert_padding(model: Model, gpu: Gpu, parallelism: Parallelism) -> float:
     """How many times its size an expert takes. vLLM pads MXFP4 matrices to the tiles of FlashInfer or of Marlin."""
     if model.expert_precision != "mxfp4":
         return 1.0
     runs_flashinfer = gpu.fp4_flops_per_s > 0 and not gpu.is_on_pcie
-    width = model.intermediate_size / parallelism.expert_slices
-    tiles = (model.hidden_size, 256), (width, 256 if runs_flashinfer else 128)
+    width = model.expert_size / parallelism.expert_slices
+    tiles = (model.hidden_size, _WIDE_TILE), (width, _WIDE_TILE if runs_flashinfer else _MARLIN_TILE)
     return math.prod(math.ceil(size / tile) * tile / size for size, tile in tiles)
 
 
@@ -105,7 +126,7 @@ def _sizes(parallelism: Parallelism) -> str:
     return " and ".join(f"{name}-parallel size {size}" for name, size in named.items())
 
 
-def _others(model: ModelShape, gpu: Gpu, parallelism: Parallelism) -> list[tuple[str, Parallelism]]:
+def _others(model: Model, gpu: Gpu, parallelism: Parallelism) -> list[tuple[str, Parallelism]]:
     """Splits to suggest, with their flags: TP inside the GPU's HB domain, and then the widest of those with PP."""
     sizes = [size for size in model.tensor_parallel_sizes if size <= max(gpu.hb_domain_size, parallelism.tensor)]
     choices = [{"tensor": size} for size in sizes]
@@ -119,16 +140,16 @@ def _others(model: ModelShape, gpu: Gpu, parallelism: Parallelism) -> list[tuple
     return others
 
 
-def _activation_bytes(model: ModelShape, parallelism: Parallelism, tokens: int, sequences: int) -> int:
+def _activation_bytes(model: Model, parallelism: Parallelism, tokens: int, sequences: int) -> int:
     """The peak of a full step: inside an MLP or inside the sampler, which never overlap."""
 
-    def mlp_width(size: int, slices: int) -> int:  # Gate, up and their product, then the output.
-        return 3 * size // slices + model.hidden_size
-
-    hidden = model.hidden_size
-    plain = tokens * mlp_width(model.dense_intermediate_size or model.intermediate_size, parallelism.tensor)
-    gathered = tokens * parallelism.data * (parallelism.data > 1 and parallelism.all2all_backend == GATHERING)
-    visits = max(tokens, min(gathered, _EXPERT_CHUNK_TOKENS)) * model.experts_per_token
-    routed = visits * mlp_width(model.intermediate_size, parallelism.expert_slices) + 2 * gathered * hidden
-    layer_elements = 2 * tokens * hidden + max(plain, routed)  # With input and residual.
-    return max(layer_elements * BYTES_PER_ELEMENT, sequences * model.vocab_size * _SAMPLER_BYTES_PER_LOGIT)
+    hidden, context = model.hidden_size, model.context(parallelism.tensor)
+    elements = tokens * max(kind.activation_size(context) for kind, _ in model.kinds)
+    if model.experts:
+        gathers = parallelism.data > 1 and parallelism.all2all_backend == GATHERING
+        gathered = tokens * parallelism.data if gathers else 0
+        visits = max(tokens, min(gathered, _EXPERT_CHUNK_TOKENS)) * model.experts_per_token
+        visit_size = mlp_activation_size(hidden, model.expert_size, parallelism.expert_slices)
+        elements = max(elements, visits * visit_size + 2 * gathered * hidden)
+    layer_bytes = (2 * tokens * hidden + elements) * BYTES_PER_ELEMENT  # With the input and the residual.
+    return max(layer_bytes, sequences * model.vocab_size * _SAMPLER_BYTES_PER_LOGIT)

@@ -1,139 +1,246 @@
-"""The dimensions of a decoder-only transformer."""
+"""A decoder-only model, as a list of the kinds of layer that it has."""
 
-from collections import Counter
-from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple, get_args
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from jaxsim.errors import InputError
-from jaxsim.specs.precision import BYTES_PER_WEIGHT, KvPrecision, Precision
+from jaxsim.specs.layers import LayerContext, LayerKind
+from jaxsim.specs.operators import (
+    EMBEDDING,
+    HEAD,
+    Attention,
+    AttentionShape,
+    Elementwise,
+    Gemm,
+    GemmShape,
+    MlaShape,
+    Operator,
+    Recurrence,
+    RoutedExperts,
+    Sampler,
+    TpCollective,
+)
+from jaxsim.specs.precision import BYTES_PER_ELEMENT, BYTES_PER_WEIGHT, KvPrecision, Precision
 
-# What a kernel's time does not depend on.
-_BESIDE_KERNELS = ("name", "layers", "max_model_len", "tied_embeddings", "dense_layers", "sliding_layers", "qk_norm")
-
-
-class Matrix(NamedTuple):
-    """One GPU's part of a weight matrix, which takes `inputs` features to `outputs`."""
-
-    outputs: int
-    inputs: int
-    precision: Precision
-    repeats: int  # In the whole model.
+_Operator = TypeVar("_Operator", bound=Operator)
+_Kind = TypeVar("_Kind", bound=LayerKind)
+_KV_CACHE_DTYPES = {"bfloat16": "bf16", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8"}  # vLLM's other spellings.
+_PRECISION_FIELDS = ("precision", "expert_precision", "kv_precision", "other_precisions")
 
 
 class OtherPrecision(NamedTuple):
     """A matrix that a checkpoint stores differently from most, in some or all of its layers."""
 
-    matrix: str  # As `attention_matrices` and `mlp_matrices` name it, or "experts".
+    matrix: str  # The name of its `Gemm`, or "experts".
     precision: Precision
     layers: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class ModelShape:
-    """Attention and an MLP in every layer. With `experts`, the MLP is a mixture of them."""
+class Model:
+    """A model's architecture and number formats. `load_model` gives one from a name or a `config.json`.
+
+    Attributes:
+        name: Its name in results and messages.
+        hidden_size: The width of the residual stream.
+        vocab_size: Tokens in the vocabulary.
+        max_model_len: The longest sequence, in tokens.
+        kinds: Pairs of a `LayerKind` and the layers that have it, numbered from 0. A transformer of 32 layers is
+            `[(GroupedQueryAttention(...), range(32)), (Mlp(...), range(32))]`.
+        tied_embeddings: Whether the output head is the embedding table.
+        precision: The format of projections, dense MLPs and shared experts. The head and routers are always 16-bit.
+        expert_precision: The format of routed experts.
+        kv_precision: The format of the KV cache.
+        other_precisions: The exceptions to `precision` and `expert_precision`.
+    """
 
     name: str
-    layers: int
     hidden_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int  # Under MLA, of a value, and of a query or key without its rotary part.
-    intermediate_size: int  # Of the MLP, or of one routed expert.
     vocab_size: int
     max_model_len: int
-    experts: int = 0
-    experts_per_token: int = 0
+    kinds: Sequence[tuple[LayerKind, Sequence[int]]]
     tied_embeddings: bool = False
-    qk_norm: bool = False
-    qk_norm_across_heads: bool = False  # So its sums cross the GPUs that share the heads.
-    attention_sinks: bool = False
-    shared_intermediate_size: int = 0  # Of all the shared experts of a layer together.
-    dense_layers: int = 0  # The layers of an MoE model that have a plain MLP,
-    dense_intermediate_size: int = 0  # and its size.
-    sliding_window: int = 0  # Tokens; 0 if every layer sees the whole context.
-    sliding_layers: int = 0
-    kv_lora_rank: int = 0  # Multi-head latent attention (MLA) if above 0.
-    q_lora_rank: int = 0
-    rope_head_dim: int = 0  # MLA's rotary part.
-    precision: Precision = "bf16"  # Of projections, plain MLPs and shared experts. The head and routers are 16-bit.
-    expert_precision: Precision = "bf16"  # Of routed experts.
+    precision: Precision = "bf16"
+    expert_precision: Precision = "bf16"
     kv_precision: KvPrecision = "bf16"
-    gated_mlp: bool = True  # GPT's MLP has two matrices, not three.
-    other_precisions: tuple[OtherPrecision, ...] = ()  # Exceptions to `precision` and `expert_precision`.
+    other_precisions: tuple[OtherPrecision, ...] = ()
 
     def __post_init__(self) -> None:
+        # As tuples, since a model is a key of JAX's caches.
+        kinds = tuple((kind, tuple(layers)) for kind, layers in self.kinds if len(layers))
         others = tuple(OtherPrecision(name, each, tuple(layers)) for name, each, layers in self.other_precisions)
-        object.__setattr__(self, "other_precisions", others)  # A cost file gives lists, which cannot be hashed.
-        for field in fields(self):
-            value, choices = getattr(self, field.name), get_args(field.type) if field.name.endswith("precision") else ()
-            least = 0 if field.default == 0 else 1
-            if field.type is int and (type(value) is not int or value < least):
-                raise InputError(f"{self.name}: {field.name} is {value!r}; give a whole number of at least {least}.")
-            if choices and value not in choices:
-                raise InputError(f"{self.name}: {field.name} is {value!r}; choose from {', '.join(choices)}.")
-        for holds, complaint in self._rules():
-            if not holds:
-                raise InputError(f"{self.name}: {complaint}.")
+        object.__setattr__(self, "kinds", kinds)
+        object.__setattr__(self, "other_precisions", others)
+        if complaint := next(iter(self._complaints()), None):
+            raise InputError(f"{self.name}: {complaint}.")
 
-    def _rules(self) -> list[tuple[bool, str]]:
-        return [
-            (self.heads % self.kv_heads == 0, f"{self.heads} heads cannot share {self.kv_heads} KV heads evenly"),
-            (
-                min(self.experts, 1) <= self.experts_per_token <= self.experts,
-                f"a token cannot use {self.experts_per_token} of {self.experts} experts",
-            ),
-            (
-                self.experts > 0 or self.dense_layers + self.shared_intermediate_size == 0,
-                "dense_layers and shared experts need routed experts beside them",
-            ),
-            (
-                self.dense_layers < self.layers and (self.dense_layers > 0) == (self.dense_intermediate_size > 0),
-                f"dense_layers must be fewer than its {self.layers} layers, and go with a dense_intermediate_size",
-            ),
-            (
-                self.sliding_layers <= self.layers and (self.sliding_layers > 0) == (self.sliding_window > 0),
-                f"sliding_layers must be at most its {self.layers} layers, and go with a sliding_window",
-            ),
-            (not (self.kv_lora_rank and self.sliding_window), "a sliding window under MLA is not modelled"),
+    def _complaints(self) -> Iterable[str]:
+        for name in "hidden_size", "vocab_size", "max_model_len":
+            if type(size := getattr(self, name)) is not int or size < 1:
+                yield f"{name} is {size!r}; give a whole number of at least 1"
+        for name, choices in ("precision", Precision), ("expert_precision", Precision), ("kv_precision", KvPrecision):
+            if (precision := getattr(self, name)) not in get_args(choices):
+                yield f"{name} is {precision!r}; choose from {', '.join(get_args(choices))}"
+        numbers = {layer for _, layers in self.kinds for layer in layers}
+        if not numbers or numbers != set(range(len(numbers))):
+            yield "it needs at least one layer, and its layers must be numbered from 0 without a gap"
+        shapes = [attention.shape for attention in self.operators_of(Attention)]
+        if len({shape.window for shape in shapes} - {0}) > 1:
+            yield "sliding windows of different sizes are not modelled"
+        if self.sliding_window and len({shape.cached_size for shape in shapes}) > 1:
+            yield "a sliding window among layers whose KV differs in size is not modelled"
+        if len({replace(routed.shape, precision="bf16") for routed in self.operators_of(RoutedExperts)}) > 1:
+            yield "layers with experts of different numbers or sizes are not modelled"
+
+    @functools.cached_property
+    def layers(self) -> int:
+        return 1 + max(max(layers) for _, layers in self.kinds)
+
+    @property
+    def blocks_per_layer(self) -> float:
+        """The residual blocks in an average layer: 2 in a transformer."""
+        return sum(len(layers) for _, layers in self.kinds) / self.layers
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether all its MLPs and experts have three matrices, and not GPT's two."""
+        return all(getattr(kind, "is_gated", True) for kind, _ in self.kinds)
+
+    def operators(
+        self, tp: int = 1, layers: range | None = None, is_sequence_parallel_moe: bool = False
+    ) -> Mapping[Operator, int]:
+        """What one GPU runs in a forward pass through the layers, each with the number of times that it runs.
+
+        Args:
+            tp: The tensor-parallel size.
+            layers: Those of one pipeline stage. By default, all.
+            is_sequence_parallel_moe: As in `LayerContext`.
+        """
+        return _operators(self, tp, range(self.layers) if layers is None else layers, is_sequence_parallel_moe)
+
+    def operators_of(self, kind: type[_Operator], tp: int = 1, layers: range | None = None) -> dict[_Operator, int]:
+        """Those of `operators` that are of one class, such as `Gemm`."""
+        return {each: count for each, count in self.operators(tp, layers).items() if isinstance(each, kind)}
+
+    def outer_operators(self, tp: int = 1) -> list[Operator]:
+        """What one GPU runs before the layers and after them."""
+        context = self.context(tp)
+        operators: list[Operator] = [
+            Elementwise("embedding", 2 * self.hidden_size * BYTES_PER_ELEMENT, EMBEDDING),
+            context.norm("final_layernorm", family=EMBEDDING),
+            self.head(tp),
+            Sampler(self.vocab_size),
         ]
+        return [*operators, context.all_reduce()] if tp > 1 else operators  # The embedding table is split.
+
+    def head(self, tp: int = 1) -> Gemm:
+        return Gemm("lm_head", GemmShape(math.ceil(self.vocab_size / tp), self.hidden_size), HEAD)
+
+    def context(self, tp: int = 1, exceptions: Mapping[str, Precision] | None = None) -> LayerContext:
+        """For a layer whose matrices are in the usual precisions, but for the `exceptions`."""
+        precisions = {"experts": self.expert_precision, **(exceptions or {})}
+        return LayerContext(self.hidden_size, tp, self.kv_precision, lambda name: precisions.get(name, self.precision))
+
+    # Attention and the KV cache.
+
+    def attention_shape(self, tp: int = 1) -> AttentionShape | MlaShape:
+        """The shape of its commonest attention, with no window. This is what a profile of the model measures."""
+        counts = Counter(self.operators_of(Attention, tp))
+        if not counts:
+            raise InputError(f"{self.name} has no attention layer, and a model without a KV cache is not modelled.")
+        shape = counts.most_common(1)[0][0].shape
+        return replace(shape, window=0) if isinstance(shape, AttentionShape) else shape
+
+    @property
+    def has_latent_attention(self) -> bool:
+        return any(isinstance(attention.shape, MlaShape) for attention in self.operators_of(Attention))
+
+    @property
+    def sliding_window(self) -> int:
+        """In tokens, or 0 if every layer sees the whole context."""
+        return max((attention.shape.window for attention in self.operators_of(Attention)), default=0)
+
+    @property
+    def sliding_layers(self) -> int:
+        return sum(count for attention, count in self.operators_of(Attention).items() if attention.shape.window)
+
+    @property
+    def full_attention_layers(self) -> int:
+        return sum(self.operators_of(Attention).values()) - self.sliding_layers
+
+    def cache_bytes(self, tp: int = 1, layers: range | None = None) -> int:
+        """The KV cache that one token takes on one GPU, in `layers` or else in all."""
+        attentions = self.operators_of(Attention, tp, layers).items()
+        elements = sum(count * attention.shape.cached_size for attention, count in attentions)
+        return int(elements * BYTES_PER_WEIGHT[self.kv_precision])
+
+    def state_bytes(self, tp: int = 1, layers: range | None = None) -> int:
+        """The recurrent state that one request takes on one GPU, whatever its length."""
+        return sum(count * each.state_bytes for each, count in self.operators_of(Recurrence, tp, layers).items())
+
+    # Routed experts. These are 0 for a dense model.
+
+    @functools.cached_property
+    def routed_experts(self) -> RoutedExperts | None:
+        """One layer's, in the usual precision."""
+        for routed in self.operators_of(RoutedExperts):
+            return replace(routed, shape=replace(routed.shape, precision=self.expert_precision))
+        return None
+
+    @property
+    def experts(self) -> int:
+        return self.routed_experts.shape.experts if self.routed_experts else 0
+
+    @property
+    def experts_per_token(self) -> int:
+        return self.routed_experts.shape.experts_per_token if self.routed_experts else 0
+
+    @property
+    def expert_size(self) -> int:
+        """The intermediate size of one expert."""
+        return self.routed_experts.shape.intermediate_size if self.routed_experts else 0
 
     @property
     def moe_layers(self) -> int:
-        return self.layers - self.dense_layers if self.experts else 0
+        return sum(self.operators_of(RoutedExperts).values())
+
+    # Precisions.
+
+    @property
+    def main_precision(self) -> Precision:
+        """That of most of its weights: the experts', if it has any."""
+        return self.expert_precision if self.experts else self.precision
 
     @property
     def precisions(self) -> set[Precision]:
         """All that the matrices of its layers are stored in."""
-        routed = [self.expert_precision] if self.experts else []
-        return {self.precision, *routed, *(other.precision for other in self.other_precisions)}
+        return {self.precision, self.main_precision, *(other.precision for other in self.other_precisions)}
 
-    def layers_by_precision(self, matrix: str, layers: range) -> dict[Precision, int]:
-        """How many of `layers` store `matrix` in each precision, the commonest first."""
-        counts = Counter[Precision]()
-        for other in self.other_precisions:
-            if other.matrix == matrix:
-                counts[other.precision] += sum(layer in layers for layer in other.layers)
-        usual = self.expert_precision if matrix == "experts" else self.precision
-        counts[usual] += len(layers) - counts.total()
-        return dict((+counts).most_common())
-
-    def in_precision(self, precision: Precision) -> "ModelShape":
-        """With every matrix of its layers in `precision`."""
+    def in_precision(self, precision: Precision) -> "Model":
+        """The same model with every matrix of its layers in `precision`."""
         routed = precision if self.experts else "bf16"
         return replace(self, precision=precision, expert_precision=routed, other_precisions=())
 
-    @property
-    def kernel_shape(self) -> dict[str, Any]:
-        """The dimensions and precisions that kernel times depend on. Models that agree on them can share a profile."""
-        return {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _BESIDE_KERNELS}
+    def in_precisions_of(self, other: "Model") -> "Model":
+        """The same model with its weights and its KV cache in the formats that `other` has."""
+        return replace(self, **{name: getattr(other, name) for name in _PRECISION_FIELDS})
 
-    def quantized(self, quantization: str | None = None, kv_cache_dtype: str = "auto") -> "ModelShape":
-        """With `vllm serve`'s options of these names. What a quantised checkpoint keeps in 16 bits stays so."""
-        if not self.gated_mlp:
+    def quantized(self, quantization: str | None = None, kv_cache_dtype: str = "auto") -> "Model":
+        """The model as `vllm serve` runs it with the options of these names.
+
+        Args:
+            quantization: A `Precision`, or None for the checkpoint's own. What a quantised checkpoint keeps in 16 bits
+                stays so.
+            kv_cache_dtype: "auto" for the checkpoint's own, "bfloat16" or "fp8".
+        """
+        if not self.is_gated:
             raise InputError(f"{self.name} has an ungated MLP, which is modelled only for training. Serve another.")
-        kv_precision: Any = {"auto": self.kv_precision, "bfloat16": "bf16", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8"}.get(
-            kv_cache_dtype, kv_cache_dtype
-        )
+        kv_precision: Any = (_KV_CACHE_DTYPES | {"auto": self.kv_precision}).get(kv_cache_dtype, kv_cache_dtype)
         if kv_precision not in get_args(KvPrecision):
             raise InputError(f"--kv-cache-dtype {kv_cache_dtype} is not modelled. Choose auto, bfloat16 or fp8.")
         if quantization is not None and quantization not in get_args(Precision):
@@ -159,115 +266,83 @@ class ModelShape:
             ),
         )
 
-    def splits_over(self, tensor_parallel_size: int) -> bool:
-        """Whether the dimensions allow this degree. KV heads are divided among the GPUs, or else repeated on them."""
-        degree = tensor_parallel_size
-        split = (self.heads, self.intermediate_size, self.shared_intermediate_size, self.dense_intermediate_size)
-        return (
-            degree >= 1
-            and all(size % degree == 0 for size in split)
-            and (self.kv_heads % degree == 0 or degree % self.kv_heads == 0)
-        )
-
     @property
-    def tensor_parallel_sizes(self) -> list[int]:
-        return [degree for degree in range(1, self.heads + 1) if self.splits_over(degree)]
+    def kernel_shape(self) -> dict[str, Any]:
+        """The dimensions and precisions that kernel times depend on. Models that agree on them can share a profile."""
+        values = defaultdict(set)
+        for kind, _ in self.kinds:
+            for name, value in kind.kernel_fields().items():
+                values[f"{kind.title} {name}"].add(value)
+        of_layers = {name: " and ".join(map(str, sorted(each))) for name, each in values.items()}
+        return {name: getattr(self, name) for name in ("hidden_size", "vocab_size", *_PRECISION_FIELDS)} | of_layers
 
-    def check_tensor_parallel_size(self, tensor_parallel_size: int) -> None:
-        if not self.splits_over(tensor_parallel_size):
+    def kind_of(self, wanted: type[_Kind]) -> _Kind | None:
+        """Its first kind of layer of this class, for code that knows only that class."""
+        return next((kind for kind, _ in self.kinds if isinstance(kind, wanted)), None)
+
+    # Tensor parallelism.
+
+    @functools.cached_property
+    def tensor_parallel_sizes(self) -> list[int]:
+        """All that its dimensions allow."""
+        common = math.gcd(*(size for kind, _ in self.kinds for size in kind.split_sizes))
+        return [tp for tp in range(1, common + 1) if all(kind.splits_over(tp) for kind, _ in self.kinds)]
+
+    def check_tensor_parallel_size(self, tp: int) -> None:
+        if tp not in self.tensor_parallel_sizes:
             raise InputError(
-                f"{self.name} ({self.heads} heads, {self.kv_heads} KV heads) cannot be split over "
-                f"{tensor_parallel_size} GPUs. Choose a tensor-parallel size from "
-                f"{', '.join(map(str, self.tensor_parallel_sizes))}."
+                f"{self.name} cannot be split over {tp} GPUs, which must share its heads and MLPs evenly. "
+                f"Choose a tensor-parallel size from {', '.join(map(str, self.tensor_parallel_sizes))}."
             )
 
-    def local_kv_heads(self, tensor_parallel_size: int) -> int:
-        return max(1, self.kv_heads // tensor_parallel_size)
-
-    def kv_width(self, tensor_parallel_size: int = 1) -> int:
-        """Elements in one token's keys and values, in one layer on one GPU. Every GPU holds MLA's whole latent."""
-        if self.kv_lora_rank:
-            return self.kv_lora_rank + self.rope_head_dim
-        return 2 * self.local_kv_heads(tensor_parallel_size) * self.head_dim
-
-    def kv_bytes(self, tensor_parallel_size: int = 1) -> int:
-        """Of one token, in one layer on one GPU."""
-        return int(self.kv_width(tensor_parallel_size) * BYTES_PER_WEIGHT[self.kv_precision])
-
-    def attention_matrices(self, tensor_parallel_size: int = 1, layers: range | None = None) -> dict[str, Matrix]:
-        """The projections around attention, under vLLM's names, in `layers` or else in all."""
-        hidden, heads, kv_width = self.hidden_size, self.heads // tensor_parallel_size, self.kv_width()
-        width = heads * self.head_dim
-        if self.kv_lora_rank:
-            shapes = {
-                "qkv_a_proj": (self.q_lora_rank + kv_width, hidden),
-                "q_b_proj": (width + heads * self.rope_head_dim, self.q_lora_rank or hidden),
-                "kv_b_proj": (2 * width, self.kv_lora_rank),
-            }
-        else:
-            shapes = {"qkv_proj": (width + self.kv_width(tensor_parallel_size), hidden)}
-        shapes["o_proj"] = (hidden, width)
-        return self._stored(shapes, range(self.layers) if layers is None else layers)
-
-    def mlp_matrices(self, tensor_parallel_size: int = 1, layers: range | None = None) -> dict[str, Matrix]:
-        """The plain MLPs and the shared experts, which every token goes through."""
-        plain_layers, moe_layers = self.split_by_mlp(range(self.layers) if layers is None else layers)
-        plain_size = self.dense_intermediate_size if self.experts else self.intermediate_size
-        matrices: dict[str, Matrix] = {}
-        for prefix, size, held in (
-            ("", plain_size, plain_layers),
-            ("shared_", self.shared_intermediate_size, moe_layers),
-        ):
-            if size:
-                width = size // tensor_parallel_size
-                shapes = {
-                    f"{prefix}gate_up_proj": ((1 + self.gated_mlp) * width, self.hidden_size),
-                    f"{prefix}down_proj": (self.hidden_size, width),
-                }
-                matrices |= self._stored(shapes, held)
-        return matrices
-
-    def _stored(self, shapes: dict[str, tuple[int, int]], layers: range) -> dict[str, Matrix]:
-        """A matrix whose precision differs between layers appears again, with the rarer precision after its name."""
-        return {
-            f"{name}_{precision}" if place else name: Matrix(*shape, precision, count)
-            for name, shape in shapes.items()
-            for place, (precision, count) in enumerate(self.layers_by_precision(name, layers).items())
-        }
-
-    def head_matrix(self, tensor_parallel_size: int = 1) -> Matrix:
-        return Matrix(-(-self.vocab_size // tensor_parallel_size), self.hidden_size, "bf16", 1)
-
-    def split_by_mlp(self, layers: range) -> tuple[range, range]:
-        """Those with a plain MLP, which come first, and those with experts."""
-        first_moe = min(max(layers.start, self.layers - self.moe_layers), layers.stop)
-        return range(layers.start, first_moe), range(first_moe, layers.stop)
+    # Weights.
 
     def parameters(self, tensor_parallel_size: int = 1) -> int:
-        """On one GPU. Biases, vision towers and layers for multi-token prediction are left out."""
-        return sum(matrix.outputs * matrix.inputs * matrix.repeats for matrix in self._weights(tensor_parallel_size))
+        """The parameters on one GPU. Biases, vision towers and layers for multi-token prediction are left out."""
+        return sum(self._weights(tensor_parallel_size, range(self.layers), None).values())
 
     def weight_bytes(
         self, tensor_parallel_size: int = 1, layers: range | None = None, experts: float | None = None
     ) -> float:
-        """On one GPU, which holds `layers` and so many `experts` of each. By default, its slice of them all."""
-        return sum(
-            outputs * inputs * count * BYTES_PER_WEIGHT[precision]
-            for outputs, inputs, precision, count in self._weights(tensor_parallel_size, layers, experts)
-        )
+        """The memory that the weights take on one GPU, with their scales.
 
-    def _weights(self, degree: int, layers: range | None = None, experts: float | None = None) -> list[Matrix]:
-        layers = range(self.layers) if layers is None else layers
-        experts = self.experts / degree if experts is None else experts
-        _, moe_layers = self.split_by_mlp(layers)
+        Args:
+            tensor_parallel_size: The GPUs that share each layer.
+            layers: Those of one pipeline stage. By default, all.
+            experts: How many of each layer's experts the GPU holds. By default, its slice of them all.
+        """
+        weights = self._weights(tensor_parallel_size, range(self.layers) if layers is None else layers, experts)
+        return sum(count * BYTES_PER_WEIGHT[precision] for precision, count in weights.items())
+
+    def _weights(self, tp: int, layers: range, experts: float | None) -> Counter[Precision]:
         is_first, is_last = layers.start == 0, layers.stop == self.layers
-        tables = is_first or is_last if self.tied_embeddings else is_first + is_last  # The embedding and the head.
-        expert_width = round((2 + self.gated_mlp) * self.intermediate_size * experts)
-        return [
-            *self.attention_matrices(degree, layers).values(),
-            *self.mlp_matrices(degree, layers).values(),
-            *self._stored({"experts": (expert_width, self.hidden_size)}, moe_layers).values(),
-            Matrix(self.experts, self.hidden_size, "bf16", len(moe_layers)),  # Routers, repeated on each GPU,
-            Matrix(1, self.hidden_size, "bf16", 2 * len(layers) + is_last),  # as norms are.
-            self.head_matrix(degree)._replace(repeats=tables),
-        ]
+        tables = (is_first or is_last) if self.tied_embeddings else is_first + is_last  # The embedding and the head.
+        weights = Counter[Precision]()
+        weights["bf16"] = tables * self.head(tp).weights + is_last * self.hidden_size  # With the final norm.
+        for operator, count in self.operators(tp, layers).items():
+            match operator:
+                case Gemm():
+                    weights[operator.shape.precision] += count * operator.weights
+                case Elementwise():
+                    weights["bf16"] += count * operator.weights
+                case RoutedExperts():
+                    held = operator.shape.experts / tp if experts is None else experts
+                    weights[operator.shape.precision] += count * round(held * operator.inner_size) * self.hidden_size
+        return weights
+
+
+@functools.lru_cache(maxsize=1024)
+def _operators(model: Model, tp: int, layers: range, is_sequence_parallel_moe: bool) -> Mapping[Operator, int]:
+    exceptions: dict[int, list[tuple[str, Precision]]] = defaultdict(list)
+    for matrix, precision, held in model.other_precisions:
+        for layer in held:
+            exceptions[layer].append((matrix, precision))
+    counts = Counter[Operator]()
+    for kind, held_by in model.kinds:
+        alike = Counter(tuple(exceptions.get(layer, ())) for layer in held_by if layer in layers)
+        for precisions, count in alike.most_common():
+            context = model.context(tp, dict(precisions))._replace(is_sequence_parallel_moe=is_sequence_parallel_moe)
+            for operator in kind.operators(context):
+                if tp > 1 or not isinstance(operator, TpCollective):
+                    counts[operator] += count
+    return MappingProxyType(counts)

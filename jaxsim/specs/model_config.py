@@ -1,15 +1,17 @@
 """Reading a Hugging Face `config.json`, and refusing by name what is not modelled."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jaxsim.errors import InputError
+from jaxsim.errors import InputError, nearest
 from jaxsim.files import read_json
-from jaxsim.specs.model import ModelShape
-from jaxsim.specs.names import nearest
+from jaxsim.specs.layers import Experts, GroupedQueryAttention, LatentAttention, LayerKind, Mlp
+from jaxsim.specs.model import Model
 from jaxsim.specs.quantization_config import with_quantization
 
 Config = dict[str, Any]
+_Kinds = list[tuple[LayerKind, list[int]]]
 
 MAX_LAYERS = 4096
 MAX_SIZE = 2**31 - 1
@@ -23,8 +25,8 @@ _MODEL_TYPES = (
 )
 
 
-def read_config(path: Path, name: str | None = None) -> ModelShape:
-    """The model is called `name`, or else after the file or its folder."""
+def read_config(path: Path, name: str | None = None) -> Model:
+    """The model that a `config.json` describes. It is called `name`, or else after the file or its folder."""
     config = read_json(path, "a model's config.json")
     try:
         text_config = config.get("text_config") or {}
@@ -36,7 +38,7 @@ def read_config(path: Path, name: str | None = None) -> ModelShape:
             config["quantization_config"] = scheme.get("quantization", scheme)
         if features := _unsupported_features(config):
             raise unsupported(name or str(path), ", ".join(features))
-        return _shape(name or (path.absolute().parent.name if path.name == "config.json" else path.stem), config)
+        return _model(name or (path.absolute().parent.name if path.name == "config.json" else path.stem), config)
     except NotImplementedError as error:
         raise unsupported(name or str(path), str(error)) from error
     except KeyError as error:
@@ -81,6 +83,7 @@ def _unsupported_features(config: Config) -> list[str]:
         "sparse attention": config.get("index_topk"),
         "chunked attention": config.get("attention_chunk_size"),
         **{kind.replace("_", " "): True for kind in sorted(other_layers)},
+        "a sliding window under MLA": config.get("kv_lora_rank") and _sliding_layers(config),
         "values of another size than keys": config.get("v_head_dim") != config.get("qk_nope_head_dim"),
         f"{dtype} weights": dtype not in ("bfloat16", "float16"),
     }
@@ -90,66 +93,73 @@ def _unsupported_features(config: Config) -> list[str]:
     return features
 
 
-def _shape(name: str, config: Config) -> ModelShape:
-    heads, mlp = config["num_attention_heads"], _mlp(config)
-    latent = config.get("kv_lora_rank", 0)
-    model = ModelShape(
-        name=name,
-        layers=config["num_hidden_layers"],
-        hidden_size=config["hidden_size"],
-        heads=heads,
-        kv_heads=heads if latent else config.get("num_key_value_heads") or heads,
-        head_dim=config["qk_nope_head_dim"] if latent else config.get("head_dim", config["hidden_size"] // heads),
-        vocab_size=config["vocab_size"],
-        max_model_len=_max_model_len(config),
-        tied_embeddings=bool(config.get("tie_word_embeddings")),
-        qk_norm=bool(config.get("use_qk_norm", config["model_type"] in _WITH_QK_NORM)),
-        qk_norm_across_heads=config["model_type"] == "minimax_m2",
-        attention_sinks=config["model_type"] == "gpt_oss",
-        kv_lora_rank=latent,
-        q_lora_rank=config.get("q_lora_rank", 0) if latent else 0,
-        rope_head_dim=config["qk_rope_head_dim"] if latent else 0,
-        **mlp,
-        **_window(config),
-    )
+def _model(name: str, config: Config) -> Model:
+    if type(count := config["num_hidden_layers"]) is not int or count < 1:
+        raise InputError(f"{name}: num_hidden_layers is {count!r}; give a whole number of at least 1.")
+    layers = list(range(count))
+    try:
+        kinds = [*_attention(config, layers), *_mlps(config, layers)]
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    sizes = config["hidden_size"], config["vocab_size"], _max_model_len(config)
+    model = Model(name, *sizes, kinds, tied_embeddings=bool(config.get("tie_word_embeddings")))
     return with_quantization(model, config.get("quantization_config"), config["model_type"])
 
 
-def _mlp(config: Config) -> dict[str, Any]:
-    experts = config.get("num_experts") or config.get("num_local_experts") or config.get("n_routed_experts")
-    if not experts:
-        return {"intermediate_size": config["intermediate_size"]}
-    expert_size = config.get("moe_intermediate_size") or config["intermediate_size"]
-    dense_layers = sum(
-        layer < config.get("first_k_dense_replace", 0)
-        or layer % config.get("moe_layer_freq", 1) != 0
-        or (layer + 1) % config.get("decoder_sparse_step", 1) != 0
-        or layer in config.get("mlp_only_layers", ())
-        for layer in range(config["num_hidden_layers"])
+def _attention(config: Config, layers: list[int]) -> _Kinds:
+    heads, model_type = config["num_attention_heads"], config["model_type"]
+    if latent := config.get("kv_lora_rank"):
+        sizes = config["qk_nope_head_dim"], config["qk_rope_head_dim"], latent, config.get("q_lora_rank", 0)
+        return [(LatentAttention(heads, *sizes), layers)]
+    full = GroupedQueryAttention(
+        heads,
+        kv_heads=config.get("num_key_value_heads") or heads,
+        head_dim=config.get("head_dim", config["hidden_size"] // heads),
+        qk_norm=bool(config.get("use_qk_norm", model_type in _WITH_QK_NORM)),
+        qk_norm_across_heads=model_type == "minimax_m2",
+        has_sinks=model_type == "gpt_oss",
     )
-    return {
-        "intermediate_size": expert_size,
-        "experts": experts,
-        "experts_per_token": config["num_experts_per_tok"],
-        "shared_intermediate_size": config.get("shared_expert_intermediate_size")
-        or config.get("shared_intermediate_size")
-        or config.get("n_shared_experts", 0) * expert_size,
-        "dense_layers": dense_layers,
-        "dense_intermediate_size": config["intermediate_size"] if dense_layers else 0,
-    }
+    if not (sliding := _sliding_layers(config)):
+        return [(full, layers)]
+    return [(full, sorted({*layers} - {*sliding})), (replace(full, window=config["sliding_window"]), sliding)]
 
 
-def _window(config: Config) -> dict[str, Any]:
+def _sliding_layers(config: Config) -> list[int]:
+    """Those with a window that a sequence can outgrow."""
+    layers = range(config["num_hidden_layers"])
     # Qwen's configs carry a window that is off unless they say otherwise.
     is_on = config.get("use_sliding_window", not config["model_type"].startswith("qwen"))
     if "layer_types" in config:
-        layers = config["layer_types"].count("sliding_attention")
+        sliding = [layer for layer, kind in zip(layers, config["layer_types"], strict=False) if "sliding" in kind]
     elif is_on and config.get("sliding_window"):
-        layers = max(0, config["num_hidden_layers"] - config.get("max_window_layers", 0))
+        sliding = list(layers[config.get("max_window_layers", 0) :])
     else:
-        layers = 0
-    can_slide = layers and config["sliding_window"] < _max_model_len(config)
-    return {"sliding_window": config["sliding_window"], "sliding_layers": layers} if can_slide else {}
+        return []
+    return sliding if sliding and config["sliding_window"] < _max_model_len(config) else []
+
+
+def _mlps(config: Config, layers: list[int]) -> _Kinds:
+    experts = config.get("num_experts") or config.get("num_local_experts") or config.get("n_routed_experts")
+    if not experts:
+        return [(Mlp(config["intermediate_size"]), layers)]
+    expert_size = config.get("moe_intermediate_size") or config["intermediate_size"]
+    shared_size = (
+        config.get("shared_expert_intermediate_size")
+        or config.get("shared_intermediate_size")
+        or config.get("n_shared_experts", 0) * expert_size
+    )
+    dense = [
+        layer
+        for layer in layers
+        if layer < config.get("first_k_dense_replace", 0)
+        or layer % config.get("moe_layer_freq", 1) != 0
+        or (layer + 1) % config.get("decoder_sparse_step", 1) != 0
+        or layer in config.get("mlp_only_layers", ())
+    ]
+    routed = Experts(experts, config["num_experts_per_tok"], expert_size, shared_size)
+    if not dense:
+        return [(routed, layers)]
+    return [(Mlp(config["intermediate_size"]), dense), (routed, sorted({*layers} - {*dense}))]
 
 
 def _max_model_len(config: Config) -> int:

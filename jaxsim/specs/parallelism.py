@@ -4,9 +4,8 @@ import itertools
 from dataclasses import dataclass, replace
 from numbers import Integral
 
-from jaxsim.errors import InputError
-from jaxsim.specs.model import ModelShape
-from jaxsim.specs.names import suggest
+from jaxsim.errors import InputError, suggest
+from jaxsim.specs.model import Model
 
 GATHERING, LOW_LATENCY, HIGH_THROUGHPUT = "allgather_reducescatter", "deepep_low_latency", "deepep_high_throughput"
 ALL2ALL_BACKENDS = GATHERING, LOW_LATENCY, HIGH_THROUGHPUT
@@ -18,9 +17,18 @@ _USUAL_SKEW = 1.0  # An assumption: experts as unequally popular as draws from a
 
 @dataclass(frozen=True)
 class Parallelism:
-    """Ranks are numbered with `tensor` innermost, then `pipeline`, then `data`.
+    """The degrees of parallelism of one `vllm serve`.
 
-    The experts of a stage are shared by its `tensor` x `data` GPUs: whole ones with `expert`, or else a slice of each.
+    Ranks are numbered with `tensor` innermost, then `pipeline`, then `data`. The experts of a stage are shared by its
+    `tensor` x `data` GPUs.
+
+    Attributes:
+        tensor: The GPUs that share each layer.
+        pipeline: The stages of layers.
+        data: The data-parallel ranks, each with its own requests.
+        expert: Whether a GPU holds whole experts, and not a slice of each.
+        all2all_backend: How tokens reach the experts: one of `ALL2ALL_BACKENDS`.
+        expert_skew: The standard deviation of the experts' popularity, over its mean. None is for the usual one.
     """
 
     tensor: int = 1
@@ -28,7 +36,6 @@ class Parallelism:
     data: int = 1
     expert: bool = False
     all2all_backend: str = GATHERING
-    # The standard deviation of the experts' popularity, over its mean. None is for the usual one.
     expert_skew: float | None = None
 
     def __post_init__(self) -> None:
@@ -60,40 +67,47 @@ class Parallelism:
 
     @property
     def skew(self) -> float:
-        """For all but a pack's rows, which were measured under a routing of their own."""
+        """`expert_skew`, or the usual one. A pack's rows were measured under a routing of their own, and keep it."""
         return _USUAL_SKEW if self.expert_skew is None else self.expert_skew
 
-    def of_one_engine(self, model: ModelShape) -> "Parallelism":
-        """Ranks that share experts step together. A dense model's are independent engines."""
+    @property
+    def is_sequence_parallel_moe(self) -> bool:
+        """Whether each GPU of a tensor-parallel group sends the experts only its own part of the tokens."""
+        return self.expert and self.data > 1
+
+    def of_one_engine(self, model: Model) -> "Parallelism":
+        """The part that steps together: all ranks if they share experts, and a single rank of a dense model."""
         return self if model.experts else replace(self, data=1)
 
-    def local_experts(self, model: ModelShape) -> int:
-        """How many the fullest GPU holds, or holds a slice of."""
+    def local_experts(self, model: Model) -> int:
+        """How many experts the fullest GPU holds, or holds a slice of."""
         return -(-model.experts // self.expert_gpus) if self.expert else model.experts
 
-    def stage_layers(self, model: ModelShape) -> list[range]:
-        """Even, with the leftover layers one each on the stages before the last."""
+    def stage_layers(self, model: Model) -> list[range]:
+        """Each stage's layers: an even share, with the leftover layers one each on the stages before the last."""
         even, leftover = divmod(model.layers, self.pipeline)
         counts = [even + (0 < self.pipeline - 1 - stage <= leftover) for stage in range(self.pipeline)]
         return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(counts)])))
 
-    def check(self, model: ModelShape) -> None:
+    def check(self, model: Model) -> None:
         model.check_tensor_parallel_size(self.tensor)
         if self.pipeline > model.layers:
             raise InputError(
                 f"{model.name} has {model.layers} layers, too few for --pipeline-parallel-size {self.pipeline}."
             )
+        if self.pipeline > 1 and model.state_bytes():
+            raise InputError(f"{model.name} has recurrent layers, which are not modelled in a pipeline. Use one stage.")
         if model.experts:
             self._check_experts(model)
         elif self.expert or self.expert_skew is not None:
             flag = "--enable-expert-parallel" if self.expert else "--expert-skew"
             raise InputError(f"{model.name} has no experts. Leave {flag} out.")
 
-    def _check_experts(self, model: ModelShape) -> None:
+    def _check_experts(self, model: Model) -> None:
         gpus = f"{self.expert_gpus:,} GPUs (--tensor-parallel-size x --data-parallel-size)"
-        if model.intermediate_size % self.expert_slices:
+        if model.expert_size % self.expert_slices:
             raise InputError(
-                f"{model.name}'s experts are {model.intermediate_size:,} wide, which cannot be sliced evenly over "
+                f"{model.name}'s experts are {model.expert_size:,} wide, which cannot be sliced evenly over "
                 f"{gpus}. Choose a number that divides the width, or --enable-expert-parallel."
             )
         if self.expert and self.expert_gpus > model.experts:

@@ -20,3 +20,11 @@ BYTES_PER_WEIGHT: dict[Precision, float] = {
     "mxfp4": 1 / 2 + 1 / 32,
     "int4": 1 / 2 + 2 / 32,
 }
+
+
+# What each is multiplied in, on a GPU that has that arithmetic. Any other GPU unpacks the weights to 16 bits.
+ARITHMETIC: dict[Precision, str] = dict.fromkeys(BYTES_PER_WEIGHT, "bf16") | {
+    "fp8": "fp8",
+    "fp8_block": "fp8",
+    "nvfp4": "fp4",
+}

@@ -3,46 +3,54 @@
 import fnmatch
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from jaxsim.specs.model import ModelShape, OtherPrecision
+from jaxsim.specs.model import Model, OtherPrecision
+from jaxsim.specs.operators import Gemm
 from jaxsim.specs.precision import KvPrecision, Precision
 
 Config = dict[str, Any]
 _Matches = Callable[[str], bool]  # Of a module's full name.
 
 _IGNORE_KEYS = ("ignore", "modules_to_not_convert", "exclude_modules", "ignored_layers")
-_WITH_SPARSE_BLOCK = ("mixtral", "minimax_m2")
+# Checkpoints that name a module otherwise than the layer kinds do.
+_SPARSE_BLOCK = {
+    f"mlp.experts.0.{matrix}_proj": f"block_sparse_moe.experts.0.w{number}"
+    for matrix, number in {"gate": 1, "down": 2, "up": 3}.items()
+}
+_SHARED_EXPERT = {
+    f"mlp.shared_experts.{each}_proj": f"mlp.shared_expert.{each}_proj" for each in ("gate", "up", "down")
+}
+_OTHER_NAMES = {"mixtral": _SPARSE_BLOCK, "minimax_m2": _SPARSE_BLOCK, "qwen2_moe": _SHARED_EXPERT}
 _VISION_PREFIX = "language_model."  # Where a vision-language checkpoint keeps its text model.
 
 
-def with_quantization(model: ModelShape, config: Config | None, model_type: str) -> ModelShape:
+def with_quantization(model: Model, config: Config | None, model_type: str) -> Model:
     """The 16-bit `model` as `config` stores it. `NotImplementedError` names a scheme that is not modelled."""
     if not config:
         return model
     precision_of = _precision_by_module(config)
     layers: dict[tuple[str, Precision], list[int]] = defaultdict(list)
-    for layer in range(model.layers):
-        for matrix, modules in _modules(model, model_type, layer).items():
-            precision, *others = {precision_of(f"model.layers.{layer}.{module}") for module in modules}
-            if others:
-                raise NotImplementedError(f"different precisions in {' and '.join(modules)}, which vLLM runs as one")
-            layers[matrix, precision].append(layer)
+    for layer, matrix, modules in _modules(model, model_type):
+        precision, *others = {precision_of(f"model.layers.{layer}.{module}") for module in modules}
+        if others:
+            raise NotImplementedError(f"different precisions in {' and '.join(modules)}, which vLLM runs as one")
+        layers[matrix, precision].append(layer)
 
     # The model's own two fields take the precisions of most weights, and the rest are exceptions.
-    matrices = model.attention_matrices() | model.mlp_matrices()
+    weights_of = {gemm.name: gemm.weights for gemm in model.operators_of(Gemm)}
     dense: Counter[Precision] = Counter()
     routed: Counter[Precision] = Counter({"bf16": 0})
     for (matrix, precision), held in layers.items():
         if matrix == "experts":
             routed[precision] += len(held)
         else:
-            dense[precision] += len(held) * matrices[matrix].outputs * matrices[matrix].inputs
+            dense[precision] += len(held) * weights_of[matrix]
     usual, usual_routed = (weights.most_common(1)[0][0] for weights in (dense, routed))
     exceptions = tuple(
-        OtherPrecision(matrix, precision, tuple(held))
+        OtherPrecision(matrix, precision, tuple(sorted(held)))
         for (matrix, precision), held in layers.items()
         if precision != (usual_routed if matrix == "experts" else usual)
     )
@@ -55,32 +63,13 @@ def with_quantization(model: ModelShape, config: Config | None, model_type: str)
     )
 
 
-def _modules(model: ModelShape, model_type: str, layer: int) -> dict[str, list[str]]:
-    """For each matrix of a layer, the checkpoint's modules that vLLM joins into it."""
-    if not model.kv_lora_rank:
-        attention = {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}
-    elif model.q_lora_rank:
-        attention = {"qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"], "q_b_proj": ["q_b_proj"]}
-    else:
-        attention = {"qkv_a_proj": ["kv_a_proj_with_mqa"], "q_b_proj": ["q_proj"]}
-    if model.kv_lora_rank:
-        attention["kv_b_proj"] = ["kv_b_proj"]
-    attention["o_proj"] = ["o_proj"]
-    modules = {matrix: [f"self_attn.{name}" for name in names] for matrix, names in attention.items()}
-
-    def mlp(prefix: str, block: str) -> dict[str, list[str]]:
-        return {
-            f"{prefix}gate_up_proj": [f"{block}.gate_proj", f"{block}.up_proj"],
-            f"{prefix}down_proj": [f"{block}.down_proj"],
-        }
-
-    if layer < model.layers - model.moe_layers:
-        return modules | mlp("", "mlp")
-    if model.shared_intermediate_size:
-        modules |= mlp("shared_", "mlp.shared_expert" if model_type == "qwen2_moe" else "mlp.shared_experts")
-    if model_type in _WITH_SPARSE_BLOCK:
-        return modules | {"experts": [f"block_sparse_moe.experts.0.w{number}" for number in (1, 2, 3)]}
-    return modules | {"experts": [f"mlp.experts.0.{name}_proj" for name in ("gate", "up", "down")]}
+def _modules(model: Model, model_type: str) -> Iterator[tuple[int, str, list[str]]]:
+    """Each layer's matrices, with the checkpoint's modules that vLLM joins into each."""
+    other_names = _OTHER_NAMES.get(model_type, {})
+    for kind, layers in model.kinds:
+        for matrix, modules in kind.checkpoint_modules().items():
+            for layer in layers:
+                yield layer, matrix, [other_names.get(module, module) for module in modules]
 
 
 def _precision_by_module(config: Config) -> Callable[[str], Precision]:

@@ -35,7 +35,8 @@ def parse_size(text: str) -> int:
 def _parse(text: str, units: dict[str, float], what: str, examples: str, least: float, most: float = 1e18) -> float:
     match = _QUANTITY.fullmatch(text)
     if match and match[2] in units:
-        if least <= (value := float(match[1]) * units[match[2]]) <= most:
+        value = float(f"{float(match[1]) * units[match[2]]:.15g}")  # So that 5us is 5e-6, to the last digit.
+        if least <= value <= most:
             return value
         if value:
             raise InputError(f"{text!r} is not {what} that any hardware has. Give one such as {examples}.")

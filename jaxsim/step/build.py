@@ -1,4 +1,7 @@
-"""Reducing a shard's operators to a `StepCost`, outside the engine's loop and differentiably."""
+"""From a shard to its `StepCost`: price compute and communication, calibrate them, join them, and tabulate.
+
+This runs outside the engine's loop, and is differentiable.
+"""
 
 from typing import Any
 
@@ -7,30 +10,36 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxsim.arrays import as_float, is_traced, stack
 from jaxsim.costs import Calibration
-from jaxsim.costs.monotone import Seconds
-from jaxsim.costs.numbers import as_float, is_traced, stack
-from jaxsim.costs.pack.work import Times
+from jaxsim.costs.calibration import LARGE_STEP_TOKENS
+from jaxsim.costs.monotone import Seconds, Sizes
+from jaxsim.specs.operators import RoutedExperts
 from jaxsim.specs.parallelism import MAX_STAGES
-from jaxsim.step.batch import Batch
-from jaxsim.step.calibrated import calibrated
-from jaxsim.step.communication import PIPELINE_SEND, Exchange, exchanges_s
-from jaxsim.step.cost import DOUBLINGS, GRIDS, LARGEST_GRAPH_TOKENS, TOKENS, StepCost
-from jaxsim.step.kernel_times import KernelTimes, kernel_times
+from jaxsim.step.communication import communication_times
+from jaxsim.step.compute import CONSTANT_COLUMNS, ComputeTimes, compute_times
+from jaxsim.step.cost import DOUBLINGS, GRIDS, LARGEST_GRAPH_TOKENS, TOKENS, Batch, StepCost
+from jaxsim.step.overlap import OverlapRule
+from jaxsim.step.parts import Part, Role, Size
 from jaxsim.step.shard import Shard
+
+_HOST = Part("host", "sequences", "host")
 
 
 def step_cost(shard: Shard, calibration: Calibration, graph_tokens: ArrayLike = LARGEST_GRAPH_TOKENS) -> StepCost:
-    """Tabulate the whole model's step. Differentiable in the kernels, the hardware, the fabric and `calibration`.
+    """Tabulate the whole model's step. Differentiable in the kernels, the hardware, the fabric and the calibration.
 
-    `graph_tokens` are those of the largest CUDA graph, or below 1 without any.
+    Args:
+        shard: The model, its split and its hardware.
+        calibration: What a running server adds to the kernels' times.
+        graph_tokens: The tokens of the largest CUDA graph, or a number below 1 without any.
     """
     others = {
         "by_stage": _stage_shares(shard),
         "ranks": as_float(shard.parallelism.data),
         "graph_tokens": as_float(graph_tokens),
     }
-    arguments = kernel_times(shard), exchanges_s(shard, calibration), calibration, as_float(shard.model.layers), others
+    arguments = *_unjoined(shard, calibration), as_float(shard.model.layers), others
     if is_traced(arguments):
         return _compiled_tables(*arguments)
     return jax.device_put(_tables(*jax.device_get(arguments)))
@@ -43,34 +52,46 @@ def step_breakdown(
 
     In a mixed step, the prefill has the time that it would take alone, and the decodes have what they add to it.
     """
-    cost = step_cost(shard, calibration, graph_tokens)
-    return _breakdown(cost, kernel_times(shard), exchanges_s(shard, calibration), calibration, batch)
+    return _breakdown(*_unjoined(shard, calibration), step_cost(shard, calibration, graph_tokens), batch)
+
+
+def _unjoined(
+    shard: Shard, calibration: Calibration
+) -> tuple[ComputeTimes, dict[Part, Seconds], OverlapRule, Calibration]:
+    return compute_times(shard), communication_times(shard, calibration), shard.overlap, calibration
 
 
 def _tables(
-    kernels: KernelTimes,
-    exchanged_s: dict[Exchange, Seconds],
+    compute: ComputeTimes,
+    communication_s: dict[Part, Seconds],
+    overlap: OverlapRule,
     calibration: Calibration,
-    layers: Float[Array, ""],
-    others: dict[str, Array],
+    layers: Float[ArrayLike, ""],
+    others: dict[str, Any],
 ) -> StepCost:
-    calibration = jax.tree.map(abs, calibration)
-    times = calibrated(kernels, exchanged_s, calibration)
+    terms = jax.tree.map(abs, calibration)
+    parts_s = _joined_s(compute.parts_s, communication_s, overlap, terms)
 
-    def total_s(size: str, start: str = "") -> Times:
-        parts_s = (time_s for name, time_s in times.operators_s[size].items() if name.startswith(start))
-        return sum(parts_s, np.zeros(GRIDS[size].ends.shape))
+    def total_s(size: Size, *roles: Role) -> Seconds:
+        """Of the parts in these roles, or else of all that follow this size."""
+        chosen = (part for part in parts_s if part.follows == size and (part.role in roles or not roles))
+        return sum((parts_s[part] for part in chosen), np.zeros(GRIDS[size].ends.shape))
 
+    is_constant = np.isin(np.arange(compute.by_decodes.shape[-1]), CONSTANT_COLUMNS).reshape(1, 1, -1)
+    by_decodes = terms.decode_attention * (1 + (terms.attention_launch - 1) * is_constant) * compute.by_decodes
+    # The second column is a share of the prefill's time, which is scaled already.
+    by_prefill_tokens = stack([terms.decode_attention, 1.0]).reshape(1, 1, 2) * compute.by_prefill_tokens
+    uneven_s = [total_s("tokens", "experts", "expert_exchange"), total_s("tokens", "pipeline_send")]
     return StepCost(
         **{f"by_{size}": grid.table(total_s(size)) for size, grid in GRIDS.items()},
-        by_decodes=DOUBLINGS.table(times.by_decodes),
-        by_prefill_tokens=DOUBLINGS.table(times.by_prefill_tokens),
-        by_chunk=times.by_chunk,
-        prefill_launch_s=times.prefill_launch_s,
-        uneven_by_tokens=TOKENS.table(stack([total_s("tokens", "expert"), total_s("tokens", PIPELINE_SEND)], axis=-1)),
-        eager_s=calibration.eager_layer_s * layers,
-        front_end_s=calibration.front_end_s,
-        front_end_token_s=calibration.front_end_token_s,
+        by_decodes=DOUBLINGS.table(by_decodes),
+        by_prefill_tokens=DOUBLINGS.table(by_prefill_tokens),
+        by_chunk=terms.prefill_attention * compute.by_chunk,
+        prefill_launch_s=terms.prefill_attention * compute.prefill_launch_s,
+        uneven_by_tokens=TOKENS.table(stack(uneven_s, axis=-1)),
+        eager_s=terms.eager_layer_s * layers,
+        front_end_s=terms.front_end_s,
+        front_end_token_s=terms.front_end_token_s,
         **others,
     )
 
@@ -78,26 +99,72 @@ def _tables(
 _compiled_tables = jax.jit(_tables)
 
 
+def _joined_s(
+    compute_s: dict[Part, Seconds], communication_s: dict[Part, Seconds], overlap: OverlapRule, terms: Calibration
+) -> dict[Part, Seconds]:
+    """The calibrated parts that a step's time is the sum of, without attention."""
+    compute_s, communication_s = (
+        {part: _calibrated_s(part, time_s, terms) for part, time_s in sorted(times_s.items())}
+        for times_s in (compute_s, communication_s)
+    )
+    host_s = terms.step_s + terms.sequence_s * GRIDS[_HOST.follows].ends
+    return compute_s | {_HOST: host_s} | overlap.exposed_s(compute_s, communication_s)
+
+
+def _calibrated_s(part: Part, time_s: Seconds, terms: Calibration) -> Seconds:
+    sizes = GRIDS[part.follows].ends
+    match part.role:
+        case "head":
+            return terms.head * time_s
+        case "router":
+            return terms.moe * time_s
+        case "experts":
+            return terms.moe * _scaled_in_stretches_s(time_s, sizes, terms.moe_launch, 1.0, terms.large_moe)
+        case "dense":
+            return terms.dense * (time_s + (terms.large_dense - 1) * _rise_s(time_s, sizes, LARGE_STEP_TOKENS))
+        case "all_reduce":
+            factors = terms.all_reduce_latency, terms.small_all_reduce, terms.large_all_reduce
+            return _scaled_in_stretches_s(time_s, sizes, *factors)
+    return time_s
+
+
+def _scaled_in_stretches_s(time_s: Seconds, tokens: Sizes, launch: Any, small: Any, large: Any) -> Seconds:
+    """Scale the time at no tokens, its rise in small steps and its rise in large ones. It still never falls."""
+    rise_s, large_s = (_rise_s(time_s, tokens, start) for start in (0, LARGE_STEP_TOKENS))
+    return launch * time_s + (small - launch) * rise_s + (large - small) * large_s
+
+
+def _rise_s(time_s: Any, tokens: Sizes, start: int) -> Seconds:
+    return (time_s - time_s[tuple(np.argwhere(tokens == start)[0])]) * (tokens > start)
+
+
 @jax.jit
 def _breakdown(
-    cost: StepCost, kernels: KernelTimes, exchanged_s: dict[Exchange, Seconds], calibration: Calibration, batch: Batch
+    compute: ComputeTimes,
+    communication_s: dict[Part, Seconds],
+    overlap: OverlapRule,
+    calibration: Calibration,
+    cost: StepCost,
+    batch: Batch,
 ) -> dict[str, Float[Array, ""]]:
     sequences = batch.decodes + batch.chunks
     prefill_s = jnp.where(batch.chunks > 0, cost.prefill_launch_s + batch.chunk_s, 0)
     times_s = {"prefill_attention": prefill_s, "decode_attention": cost.attention_s(batch) - prefill_s}
-    sizes: dict[str, Any] = {"tokens": batch.padded_tokens, "group_tokens": batch.group_tokens, "sequences": sequences}
-    for size, at_ends in calibrated(kernels, exchanged_s, jax.tree.map(abs, calibration)).operators_s.items():
-        if at_ends:
-            table = GRIDS[size].table(jnp.stack(list(at_ends.values()), axis=-1))
-            for name, time_s in zip(at_ends, GRIDS[size].look_up(table, sizes[size]), strict=True):
-                times_s[name] = times_s.get(name, 0) + time_s
-    times_s["host"] += cost.layers_s(batch) - cost.kernels_s(batch)
+    sizes: dict[Size, Any] = {"tokens": batch.padded_tokens, "group_tokens": batch.group_tokens, "sequences": sequences}
+    parts_s = _joined_s(compute.parts_s, communication_s, overlap, jax.tree.map(abs, calibration))
+    for size, grid in GRIDS.items():
+        if parts := [part for part in parts_s if part.follows == size]:
+            table = grid.table(jnp.stack([parts_s[part] for part in parts], axis=-1))
+            for part, time_s in zip(parts, grid.look_up(table, sizes[size]), strict=True):
+                times_s[part.name] = times_s.get(part.name, 0) + time_s
+    times_s[_HOST.name] += cost.layers_s(batch) - cost.kernels_s(batch)
     return {name: jnp.where(sequences > 0, time_s, 0) for name, time_s in times_s.items()}
 
 
 def _stage_shares(shard: Shard) -> Float[np.ndarray, "stages 2"]:
+    """Each pipeline stage's share of all the layers, and of those with experts."""
     model, shares = shard.model, np.zeros((MAX_STAGES, 2))
     for stage, layers in enumerate(shard.parallelism.stage_layers(model)):
-        _, moe_layers = model.split_by_mlp(layers)
-        shares[stage] = len(layers) / model.layers, len(moe_layers) / max(model.moe_layers, 1)
+        moe_layers = sum(model.operators_of(RoutedExperts, layers=layers).values())
+        shares[stage] = len(layers) / model.layers, moe_layers / max(model.moe_layers, 1)
     return shares

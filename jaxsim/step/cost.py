@@ -1,13 +1,15 @@
 """The duration of one step, from a few table lookups. This is what the engine's loop runs."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxsim.costs.attention import context_terms
 from jaxsim.module import Module
-from jaxsim.step.batch import Batch
 from jaxsim.step.grid import Grid, row
+from jaxsim.step.parts import Size
 
 TOKENS = Grid(bits=6, top=2**14)  # Resolves every 16-token stair up to 2,048.
 GROUP_TOKENS = Grid(bits=4, top=2**20)
@@ -15,7 +17,7 @@ SEQUENCES = Grid(bits=4, top=2**10)
 DOUBLINGS = Grid(bits=0, top=2**14)  # Exact for decode and mixed attention, whose knots are powers of 2.
 CHUNK_TOKENS = Grid(bits=4, top=2**16, finest_bits=4)  # Any coarser, and the table adds to the fit's error.
 CHUNK_CACHED = Grid(bits=0, top=2**14, finest_bits=4)
-GRIDS = {"tokens": TOKENS, "group_tokens": GROUP_TOKENS, "sequences": SEQUENCES}
+GRIDS: dict[Size, Grid] = {"tokens": TOKENS, "group_tokens": GROUP_TOKENS, "sequences": SEQUENCES}
 LARGEST_GRAPH_TOKENS = 512
 # The benchmarks show the host's launches in every prefill, the shortest of which has so many tokens. They show nothing
 # of a step up at the largest CUDA graph, so below this the host's time is taken to grow evenly from none.
@@ -24,8 +26,24 @@ HOST_BOUND_TOKENS = 800
 _Size = Int[ArrayLike, ""]
 
 
+class Batch(NamedTuple):
+    """One step's work. A context is the number of tokens already in the KV cache before the step."""
+
+    decodes: Int[Array, "*steps"]
+    context_sum: Int[Array, "*steps"]  # Over the decodes.
+    context_max: Int[Array, "*steps"]  # Over the decodes; 0 without any.
+    chunks: Int[Array, "*steps"]  # Requests that prefill in this step.
+    prefill_tokens: Int[Array, "*steps"]  # Over the chunks.
+    chunk_s: Float[Array, "*steps"]  # `StepCost.chunk_s`, summed over the chunks.
+    padded_tokens: Int[Array, "*steps"]  # All tokens, rounded up to a CUDA graph's size.
+    # Over the decodes, the least of context and sliding window. None counts as 0, and unlike 0 passes through `vmap`.
+    window_sum: Int[Array, "*steps"] | None = None
+    # The `padded_tokens` of all the ranks that share the experts. None is for an engine of one rank.
+    group_tokens: Int[Array, "*steps"] | None = None
+
+
 class StepCost(Module):
-    """Seconds for the whole model. Its shapes are the same for every model, GPU and parallelism."""
+    """Tables that give a step's time for the whole model. Their shapes are the same for any model, GPU and split."""
 
     by_tokens: Float[Array, "token_cells 2"]  # Dense layers, their exchanges, and one rank's experts.
     by_group_tokens: Float[Array, "group_cells 2"]  # The experts that several ranks share, and the gathers for them.
@@ -61,7 +79,7 @@ class StepCost(Module):
         return jnp.maximum(self.kernels_s(batch), share * self.eager_s)
 
     def kernels_s(self, batch: Batch) -> Float[Array, ""]:
-        """Of the layers, without their attention."""
+        """The layers' kernels and exchanges, without attention."""
         (kernels_s,) = TOKENS.look_up(self.by_tokens, batch.padded_tokens)
         if batch.group_tokens is not None:
             kernels_s += GROUP_TOKENS.look_up(self.by_group_tokens, batch.group_tokens)[0]
@@ -105,7 +123,16 @@ class StepCost(Module):
 def uniform_batch(
     cost: StepCost, window: _Size, decodes: _Size, context: _Size, prefill_tokens: _Size, cached: _Size
 ) -> Batch:
-    """Decodes of one context beside at most one chunk, unpadded, on every rank. `window` is the sliding window."""
+    """A `Batch` for `cost.step_s`: decodes of equal contexts beside at most one chunk, unpadded, on every rank.
+
+    Args:
+        cost: From `Deployment.step_cost`.
+        window: The model's sliding window in tokens, or 0.
+        decodes: Requests that decode one token.
+        context: The tokens that each of them has in the KV cache.
+        prefill_tokens: The tokens of the prefill chunk, or 0 without one.
+        cached: The tokens that come before that chunk.
+    """
     return Batch(
         decodes=jnp.asarray(decodes),
         context_sum=jnp.multiply(decodes, context),

@@ -1,56 +1,30 @@
-"""The routed experts on the busiest GPU, which the others wait for."""
+"""How tokens spread over the experts, and so the load of the busiest GPU, which the others wait for."""
 
 import math
 from statistics import NormalDist
 
 import numpy as np
 
-from jaxsim.costs.monotone import Seconds, Sizes
-from jaxsim.costs.pack.served import served_s
-from jaxsim.specs import ModelShape, Parallelism
-from jaxsim.specs.parallelism import GATHERING, LOW_LATENCY
-from jaxsim.step.shard import Shard
-
-_LOW_LATENCY_TOKENS = 256  # vLLM's VLLM_MOE_DP_CHUNK_SIZE.
+from jaxsim.costs.monotone import Sizes
+from jaxsim.specs import Model, Parallelism
+from jaxsim.specs.parallelism import LOW_LATENCY
+from jaxsim.step.kernel_choices import KernelChoices
 
 
-def experts_s(shard: Shard, group_tokens: Sizes) -> Seconds:
-    """One layer, for the tokens of all the ranks."""
-    model, parallelism, measured = shard.model, shard.parallelism, shard.kernels.moe
-    rounds = dispatch_rounds(parallelism, group_tokens)
-    if measured is not None:
-        tokens = group_tokens / rounds
-        # The module is of a GPU that holds a tensor-parallel slice of each expert.
-        slices = parallelism.tensor / parallelism.expert_slices
-        sizes = busiest_visits(model, parallelism, tokens), most_active_experts(model, parallelism, tokens)
-        return rounds * measured(*(slices * size for size in sizes))
-    return rounds * served_s(shard.hardware.pack, shard.moe_shape, pack_tokens(shard, group_tokens))
-
-
-def pack_tokens(shard: Shard, group_tokens: Sizes) -> Sizes:
-    """The tokens at which to read `shard.moe_shape`, in each round."""
-    model, parallelism = shard.model, shard.parallelism
-    tokens = group_tokens / dispatch_rounds(parallelism, group_tokens)
-    if parallelism.all2all_backend != GATHERING:
-        return busiest_visits(model, parallelism, tokens)
-    # A pack's rows are the busiest GPU's already, under the profiler's routing. Only its balanced rows need the excess.
-    return tokens if parallelism.expert_skew is None else tokens * load_excess(model, parallelism, tokens)
-
-
-def dispatch_rounds(parallelism: Parallelism, group_tokens: Sizes) -> Sizes:
-    """The low-latency kernels' buffers are small, so a large step runs its experts several times."""
-    held_tokens = _LOW_LATENCY_TOKENS * parallelism.expert_gpus
+def dispatch_rounds(parallelism: Parallelism, choices: KernelChoices, group_tokens: Sizes) -> Sizes:
+    """How often a step runs its experts. The low-latency kernels' buffers are small, so a large step needs several."""
+    held_tokens = choices.low_latency_tokens * parallelism.expert_gpus
     return np.maximum(group_tokens / (held_tokens if parallelism.all2all_backend == LOW_LATENCY else np.inf), 1)
 
 
-def load_excess(model: ModelShape, parallelism: Parallelism, tokens: Sizes) -> Sizes:
+def load_excess(model: Model, parallelism: Parallelism, tokens: Sizes) -> Sizes:
     """The visits to the busiest GPU's experts, over those that perfect balance would give it."""
     tokens = np.maximum(tokens, 1)
     even = tokens * model.experts_per_token * parallelism.local_experts(model) / model.experts
     return busiest_visits(model, parallelism, tokens) / even
 
 
-def busiest_visits(model: ModelShape, parallelism: Parallelism, tokens: Sizes) -> Sizes:
+def busiest_visits(model: Model, parallelism: Parallelism, tokens: Sizes) -> Sizes:
     """The most visits of a token to an expert that one GPU is expected to get."""
     local, chosen = parallelism.local_experts(model), model.experts_per_token / model.experts
     mean = tokens * chosen * local
@@ -60,7 +34,7 @@ def busiest_visits(model: ModelShape, parallelism: Parallelism, tokens: Sizes) -
     )
 
 
-def most_active_experts(model: ModelShape, parallelism: Parallelism, tokens: Sizes) -> Sizes:
+def most_active_experts(model: Model, parallelism: Parallelism, tokens: Sizes) -> Sizes:
     """The most experts whose weights one GPU is expected to read."""
     local, missed = parallelism.local_experts(model), 1 - model.experts_per_token / model.experts
     idle = missed**tokens
@@ -78,7 +52,10 @@ def _log_scale(missed: float, skew: float) -> float:
 
 
 def _expected_most(mean: Sizes, variance: Sizes, gpus: float) -> Sizes:
-    """Of so many counts: Blom's rule for normal ones, and Cornish and Fisher's term for the long tail of small ones."""
+    """The expected largest of the GPUs' counts.
+
+    It is Blom's rule for normal counts, with Cornish and Fisher's term for the long tail of small ones.
+    """
     deviations = NormalDist().inv_cdf((gpus - 3 / 8) / (gpus + 1 / 4))
     lean = np.maximum(2 * variance / np.maximum(mean, 1e-300) - 1, 0)  # A count's third cumulant, over its variance.
     most = mean + deviations * np.sqrt(variance) + max(deviations**2 - 1, 0) / 6 * lean

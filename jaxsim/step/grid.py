@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxsim.costs.numbers import stack
+from jaxsim.arrays import stack
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,13 @@ class Grid:
     def cells(self) -> int:
         return self.ends.shape[1]
 
-    def lines(self, at_ends: Float[Array, "2 cells *columns"]) -> Float[Array, "2 cells *columns"]:
+    def lines(self, at_ends: Float[Any, "2 cells *columns"]) -> Float[Any, "2 cells *columns"]:
         """Intercepts and slopes, from a function's values at `ends`."""
         first, last = self.ends.reshape(2, -1, *(1,) * (at_ends.ndim - 2))
         slope = (at_ends[1] - at_ends[0]) / np.maximum(last - first, 1)
         return stack([at_ends[0] - slope * first, slope])
 
-    def table(self, at_ends: Float[Array, "2 cells *columns"]) -> Float[Array, "cells entries"]:
+    def table(self, at_ends: Float[Any, "2 cells *columns"]) -> Float[Any, "cells entries"]:
         """One row to a cell: the columns' intercepts, then their slopes."""
         return self.lines(at_ends).swapaxes(0, 1).reshape(self.cells, -1)
 

@@ -1,131 +1,150 @@
-"""One GPU's part of a model, and where the time of each of its operators comes from."""
+"""One GPU's part of a model, with the hardware and the measurements that price it."""
 
 import dataclasses
-from typing import NamedTuple
+from collections import Counter
+from typing import Any
 
 import equinox as eqx
+from jaxtyping import Float
 
-from jaxsim.costs import KernelCosts
-from jaxsim.costs.pack import AttentionShape, GemmShape, MlaShape, MoeShape
+from jaxsim.arrays import as_float
+from jaxsim.costs import DerivedTerms, KernelCosts, builtin_terms
+from jaxsim.costs.pack import GpuPack, SpecSheet, pack_of, spec_sheet
+from jaxsim.costs.pack.pack import StaticPack
 from jaxsim.costs.servers import server_groups
 from jaxsim.module import Module
-from jaxsim.specs import BYTES_PER_ELEMENT, Matrix, ModelShape, Parallelism
-from jaxsim.specs.parallelism import GATHERING
-from jaxsim.step.hardware import Hardware
+from jaxsim.specs import Gpu, Model, Parallelism
+from jaxsim.specs.operators import (
+    DENSE_LAYERS,
+    DENSE_MLPS,
+    HEAD,
+    MOE,
+    Attention,
+    AttentionShape,
+    Elementwise,
+    Gemm,
+    MlaShape,
+    Operator,
+    Recurrence,
+    RoutedExperts,
+    Sampler,
+)
+from jaxsim.step.kernel_choices import KernelChoices
+from jaxsim.step.overlap import NoOverlap, OverlapRule
 from jaxsim.topology import Fabric
 
-# vLLM runs FlashAttention 3 on Hopper and FlashInfer on Blackwell servers. On these families it runs version 2,
-# unless that lacks a feature: an FP8 cache, attention sinks or MLA's decodes.
-_FLASH_ATTENTION_2 = ("ampere", "ada", "blackwell-rtx")
-# A norm whose sums cross GPUs cannot be one kernel. Queries and keys are each cast, squared and averaged, and scaled;
-# one more kernel joins the two averages.
-_SPLIT_NORM_KERNELS = 7
+
+class Hardware(Module):
+    """A GPU's pack, and the rates that its kernels follow. Build it with `hardware_of`.
+
+    Every leaf can be differentiated. Links are the fabric's.
+    """
+
+    gpu: Gpu = eqx.field(static=True)
+    _source: StaticPack = eqx.field(static=True)  # So only the rooflines are traced.
+    flops_per_s: dict[str, Float[Any, ""]]  # In bf16, and in fp8 and fp4 if the GPU has them.
+    memory_bandwidth_bytes_per_s: Float[Any, ""] = eqx.field(converter=as_float)
+    terms: DerivedTerms
+
+    @property
+    def source(self) -> GpuPack:
+        """The pack as it was measured, perhaps on another GPU."""
+        return self._source.pack
+
+    @property
+    def pack(self) -> GpuPack:
+        """The pack, scaled to these rates."""
+        rates = self.memory_bandwidth_bytes_per_s, self.gpu.link_bandwidth_bytes_per_s, self.gpu.link_latency_s
+        return self.source.scaled_to(SpecSheet(self.gpu.name, dict(self.flops_per_s), *rates, self.source.spec.family))
 
 
-class Repeated(NamedTuple):
-    repeats: int  # In one step.
-    shape: GemmShape
-
-
-class Stream(NamedTuple):
-    """A kernel whose time is that of reading and writing its tensors."""
-
-    repeats: int  # In one step.
-    bytes_per_token: float
+def hardware_of(gpu: Gpu, pack: GpuPack | None = None, terms: DerivedTerms | None = None) -> Hardware:
+    """By default, `gpu` has the pack that it names or else the median of all, and the built-in `terms`."""
+    pack = pack or pack_of(gpu)
+    sheet = spec_sheet(gpu) if gpu.has_spec_sheet else pack.spec
+    return Hardware(
+        gpu,
+        StaticPack(pack),
+        {arithmetic: as_float(rate) for arithmetic, rate in sheet.flops_per_s.items()},
+        as_float(sheet.hbm_bytes_per_s),
+        terms or builtin_terms(),
+    )
 
 
 class Shard(Module):
-    """An operator is priced by `kernels` if they measured it, and otherwise by the hardware's pack."""
+    """All that one engine's step time depends on, but for its calibration.
 
-    model: ModelShape = eqx.field(static=True)
-    parallelism: Parallelism = eqx.field(static=True)  # Of one engine, so `data` is 1 for a dense model.
+    Attributes:
+        model: The whole model.
+        parallelism: Of one engine, so that `data` is 1 for a dense model.
+        kernels: What a profile measured of this model at this tensor-parallel size.
+        hardware: The GPU, whose pack prices the rest.
+        choices: The kernels that the serving engine chooses.
+        fabric: The network. Without one, a step is its kernels alone.
+        reference: The same model as it was profiled, if that was at another precision or size, or on another GPU.
+        overlap: How much communication is hidden.
+    """
+
+    model: Model = eqx.field(static=True)
+    parallelism: Parallelism = eqx.field(static=True)
     kernels: KernelCosts
     hardware: Hardware
-    fabric: Fabric | None = None  # Without one, a step is its kernels alone.
-    reference: "Shard | None" = None  # The same model as it was profiled, if that was another case than this.
+    choices: KernelChoices = eqx.field(static=True)
+    fabric: Fabric | None = None
+    reference: "Shard | None" = None
+    overlap: OverlapRule = NoOverlap()
+
+    @property
+    def operators(self) -> Counter[Operator]:
+        """All that a step runs, each with the number of times."""
+        tp = self.parallelism.tensor
+        in_layers = self.model.operators(tp, is_sequence_parallel_moe=self.parallelism.is_sequence_parallel_moe)
+        return Counter(in_layers) + Counter(self.model.outer_operators(tp))
+
+    def family_of(self, operator: Operator) -> str | None:
+        """The family that a profile would measure it with, if any. Attention has three of its own."""
+        match operator:
+            case Gemm() | Elementwise():
+                # Where every layer has the same MLP, a profile times it with the rest of the layer.
+                return DENSE_LAYERS if operator.family == DENSE_MLPS and not self.model.experts else operator.family
+            case RoutedExperts():
+                return MOE
+            case Sampler():
+                return HEAD
+            case Recurrence():
+                return operator.name
+            case Attention() if operator.shape.window:
+                return "sliding-window attention"
+        return None
+
+    @property
+    def unmeasured(self) -> list[str]:
+        """The families of operators that this model has and its profile lacks."""
+        families = self.kernels.families | {
+            family: self.kernels.families.get(family, False)
+            for family in sorted(filter(None, map(self.family_of, self.operators)))
+        }
+        return [
+            name for name, is_measured in families.items() if not is_measured and (name != MOE or self.model.experts)
+        ]
 
     @property
     def rests_on_profile(self) -> bool:
         return self.reference is not None or any(self.kernels.families.values())
 
-    @property
-    def gemms(self) -> dict[str, Repeated]:
-        """Those that every token goes through, and that no measured family covers."""
-        model, degree, kernels = self.model, self.parallelism.tensor, self.kernels
-        matrices = model.attention_matrices(degree) if kernels.layer is None else {}
-        matrices = {name: each for name, each in matrices.items() if "kv_b_proj" not in name}  # MLA's times include it.
-        if kernels.layer is None or model.experts:
-            matrices |= model.mlp_matrices(degree)
-        if model.experts and kernels.moe is None:
-            matrices["router"] = Matrix(model.experts, model.hidden_size, "bf16", model.moe_layers)
-        return {name: Repeated(matrix.repeats, _gemm(matrix)) for name, matrix in matrices.items()}
-
-    @property
-    def streams(self) -> dict[str, Stream]:
-        """Like `gemms`."""
-        model, degree, kernels = self.model, self.parallelism.tensor, self.kernels
-        norm_width = 4 * model.hidden_size  # It adds the residual, so it reads and writes two tensors.
-        rotated_width = 2 * (model.heads // degree + model.local_kv_heads(degree)) * model.head_dim
-        widths: dict[str, tuple[int, float]] = {}
-        if kernels.embedding is None:
-            widths |= {"embedding": (1, 2 * model.hidden_size), "final_layernorm": (1, norm_width)}
-        if kernels.layer is None:
-            widths["layernorm"] = 2 * model.layers, norm_width
-            if not model.kv_lora_rank:  # MLA's own times include these.
-                widths["rotary_emb"] = model.layers, rotated_width
-                norms = _SPLIT_NORM_KERNELS if model.qk_norm_across_heads and degree > 1 else 2 * model.qk_norm
-                widths |= {"qk_norm": (norms * model.layers, rotated_width / norms)} if norms else {}
-        for name, (count, shape) in self.gemms.items():
-            if "down_proj" in name:
-                widths[name.replace("down_proj", "act_fn")] = count, 3 * shape.k
-        return {name: Stream(count, width * BYTES_PER_ELEMENT) for name, (count, width) in widths.items()}
-
-    @property
-    def head_shape(self) -> GemmShape:
-        return _gemm(self.model.head_matrix(self.parallelism.tensor))
-
-    @property
-    def moe_shape(self) -> MoeShape:
-        model, parallelism = self.model, self.parallelism
-        sizes = model.hidden_size, model.intermediate_size, model.experts, model.experts_per_token
-        if parallelism.all2all_backend != GATHERING:
-            # A pack's expert-parallel rows handle every token of the group. Here a GPU sees only the visits to its own.
-            return MoeShape(*sizes[:2], parallelism.local_experts(model), 1, precision=model.expert_precision, skew=0)
-        # Where the experts do not divide evenly, the fullest GPU counts.
-        groups = -(-model.experts // parallelism.local_experts(model))
-        shape = MoeShape(*sizes, tp=parallelism.expert_slices, ep=groups, precision=model.expert_precision)
-        return shape if parallelism.expert_skew is None else dataclasses.replace(shape, skew=0)
-
-    def attention_shape(self, window: int = 0) -> AttentionShape | MlaShape:
-        model, degree = self.model, self.parallelism.tensor
-        heads = model.heads // degree
-        if model.kv_lora_rank:
-            sizes = model.kv_lora_rank, model.rope_head_dim, model.head_dim, model.head_dim
-            return MlaShape(heads, model.kv_precision, model.attention_matrices()["kv_b_proj"].precision, *sizes)
-        return AttentionShape(heads, model.local_kv_heads(degree), model.head_dim, model.kv_precision, window)
+    def attention_shape(self) -> AttentionShape | MlaShape:
+        """The shape that a profile of this model measures."""
+        return self.model.attention_shape(self.parallelism.tensor)
 
     @property
     def runs_flash_attention_2(self) -> bool:
-        model = self.model
-        is_plain = model.kv_precision == "bf16" and not (model.attention_sinks or model.kv_lora_rank)
-        return is_plain and self.hardware.source.spec.family in _FLASH_ATTENTION_2
+        family = self.hardware.source.spec.family
+        return any(self.choices.runs_flash_attention_2(family, each) for each in self.model.operators_of(Attention))
 
     @property
     def server_groups(self) -> tuple[str, ...]:
         """Those whose shipped terms apply. A model's own profile takes none: they were fitted over packs."""
         return () if self.rests_on_profile else server_groups(self.model, self.hardware.source)
 
-    @property
-    def unmeasured(self) -> list[str]:
-        """The families of operators that this model has and its kernels lack."""
-        model = self.model
-        families = self.kernels.families | {
-            "shared experts": not model.shared_intermediate_size,
-            "dense MLPs": not model.dense_layers,
-            "sliding-window attention": not model.sliding_layers,
-        }
-        return [name for name, is_priced in families.items() if not is_priced and (name != "MoE" or model.experts)]
-
-
-def _gemm(matrix: Matrix) -> GemmShape:
-    return GemmShape(matrix.outputs, matrix.inputs, matrix.precision)
+    def without_profile(self) -> "Shard":
+        return dataclasses.replace(self, kernels=KernelCosts(), reference=None)

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from jaxsim.specs import Matrix, ModelShape
+from jaxsim.specs import Model
+from jaxsim.specs.operators import Attention, Gemm, Recurrence
 from jaxsim.training.recipe import Recipe
 
 
@@ -10,35 +11,37 @@ class Flops(NamedTuple):
     """For all layers together."""
 
     linear: float
-    attention: float
+    attention: float  # With any recurrence.
     head: float
 
 
-def shared_matrices(model: ModelShape, tp: int = 1) -> dict[str, Matrix]:
-    """One GPU's part of those in the layers that every token goes through."""
-    router = {"router": Matrix(model.experts, model.hidden_size, "bf16", model.moe_layers)} if model.experts else {}
-    return model.attention_matrices(tp) | model.mlp_matrices(tp) | router
+def shared_weights(model: Model, tp: int = 1) -> int:
+    """One GPU's weights in the layers' matrices that every token goes through."""
+    return sum(count * gemm.weights for gemm, count in model.operators_of(Gemm, tp).items())
 
 
-def shared_weights(model: ModelShape, tp: int = 1) -> int:
-    return sum(matrix.outputs * matrix.inputs * matrix.repeats for matrix in shared_matrices(model, tp).values())
+def expert_weights(model: Model) -> int:
+    """The weights of one routed expert from each layer."""
+    routed = model.routed_experts
+    return routed.inner_size * model.hidden_size * model.moe_layers if routed else 0
 
 
-def expert_weights(model: ModelShape) -> int:
-    """Of one routed expert in each layer."""
-    return (2 + model.gated_mlp) * model.hidden_size * model.intermediate_size * model.moe_layers
+def heads_per_layer(model: Model) -> float:
+    """The attention heads of an average layer."""
+    return sum(count * each.shape.heads for each, count in model.operators_of(Attention).items()) / model.layers
 
 
-def forward_flops(model: ModelShape, recipe: Recipe) -> Flops:
+def forward_flops(model: Model, recipe: Recipe) -> Flops:
     """FlashAttention skips the masked scores, so they count only for the unfused kernel."""
     length = recipe.seq_length
-    keys: float = model.layers * length
-    if recipe.attention == "flash":
-        window = min(model.sliding_window, length)
-        keys = (model.layers - model.sliding_layers) * length / 2
-        keys += model.sliding_layers * window * (1 - window / (2 * length))
+    attention = sum(count * each.flops_per_token for each, count in model.operators_of(Recurrence).items())
+    for operator, count in model.operators_of(Attention).items():
+        shape = operator.shape
+        window = min(shape.window or length, length)
+        keys = window * (1 - window / (2 * length)) if recipe.attention == "flash" else length
+        attention += 2.0 * count * keys * shape.heads * (shape.query_size + shape.value_size)
     return Flops(
         linear=2.0 * (shared_weights(model) + model.experts_per_token * expert_weights(model)),
-        attention=2.0 * keys * model.heads * (2 * model.head_dim + model.rope_head_dim),
-        head=2.0 * model.hidden_size * model.vocab_size,
+        attention=attention,
+        head=2.0 * model.head().weights,
     )

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxsim.arrays import as_float
 from jaxsim.event_loop.xla_cpu import opaque
-from jaxsim.topology.link import as_float
 from jaxsim.training.communication import CommunicationTimes, communication_times
 from jaxsim.training.flops import forward_flops
 from jaxsim.training.job import Job, TracedJob

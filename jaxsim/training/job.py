@@ -8,13 +8,13 @@ import equinox as eqx
 import jax
 from jaxtyping import Float
 
+from jaxsim.arrays import as_float
 from jaxsim.costs import Costs, load_costs
 from jaxsim.errors import InputError
 from jaxsim.module import Module
-from jaxsim.specs import Gpu, ModelShape, Precision, load_gpu, load_model
+from jaxsim.specs import Gpu, Model, Precision, load_gpu, load_model
 from jaxsim.step import Hardware, hardware_of
 from jaxsim.topology import Fabric, make_fabric
-from jaxsim.topology.link import as_float
 from jaxsim.training.layout import PerLayout
 from jaxsim.training.recipe import PRESETS, Assumptions, Recipe, check_choice, check_count
 from jaxsim.training.scale import TrainingScale, builtin_scale
@@ -34,7 +34,7 @@ class TracedJob(Module):
     `Job.traced` makes it. The GPU's kernels are not in it: they are priced on the host, as `LayerCosts`.
     """
 
-    model: ModelShape = eqx.field(static=True)
+    model: Model = eqx.field(static=True)
     recipe: Recipe = eqx.field(static=True)  # Its batch size and memory share are 1. The real ones are below.
     assumptions: Assumptions = eqx.field(static=True)
     fabric: Fabric
@@ -67,7 +67,7 @@ class Job(Module):
         scale: The fitted multipliers on the times of kernels and collectives.
     """
 
-    model: ModelShape = eqx.field(static=True)
+    model: Model = eqx.field(static=True)
     recipe: Recipe = eqx.field(static=True)
     gpus: int = eqx.field(static=True)
     assumptions: Assumptions = eqx.field(static=True)
@@ -121,7 +121,7 @@ class Job(Module):
 
 
 def training_job(
-    model: str | Path | ModelShape,
+    model: str | Path | Model,
     gpu: str | Path | Gpu | None,
     gpus: int,
     global_batch_size: int,
@@ -135,7 +135,7 @@ def training_job(
     """Describe a training run, without choosing its parallel layout.
 
     Args:
-        model: A built-in model's name, the path of a config.json or its folder, or a `ModelShape`. A checkpoint's
+        model: A built-in model's name, the path of a config.json or its folder, or a `Model`. A checkpoint's
             quantisation is ignored.
         gpu: A built-in GPU's name, the path of a spec sheet, or a `Gpu`. None if `costs` is given.
         gpus: The number of GPUs.
@@ -155,7 +155,7 @@ def training_job(
     check_count("--gpus", gpus)
     check_choice("--preset", preset, tuple(PRESETS))
     defaults, assumptions = PRESETS[preset], PRESETS[preset].assumptions
-    model = model if isinstance(model, ModelShape) else load_model(model)
+    model = load_model(model)
     costs = load_costs(costs) if isinstance(costs, str | Path) else costs
     if (gpu is None) == (costs is None):
         raise InputError("Give either a GPU or its spec sheet (--gpu), or a cost file (--costs), which names its own.")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jaxsim.specs import BYTES_PER_ELEMENT
+from jaxsim.training.flops import heads_per_layer
 from jaxsim.training.job import TracedJob
 from jaxsim.training.layer import Sizes
 from jaxsim.training.layout import FULL, NONE, SHARDS_GRADIENTS, SHARDS_OPTIMIZER, SHARDS_WEIGHTS, Layout, PerLayout
@@ -15,7 +16,7 @@ OPTIMIZER_BYTES = 12  # A 32-bit copy of the weight, and Adam's two moments.
 _FP8_COPY_BYTES = 2  # A weight is kept in 8 bits both ways round, beside its 16-bit value.
 _LOGIT_BYTES = 2 + 4  # In 16 bits, and again in 32 for the loss.
 _SOFTMAX_BYTES, _DROPOUT_BYTES = 2, 2 + 1  # For each score: the softmax's output, and dropout's with its mask.
-_SAVED_INPUTS = 4  # Of a layer's two norms, its attention and its MLP.
+_SAVED_INPUTS = 2  # In each block: the norm's, and that of its first matrix.
 
 
 class Memory(NamedTuple):
@@ -51,11 +52,14 @@ def peak_memory(job: TracedJob, layout: Layout, stage: Stage, sizes: Sizes) -> M
 def _activation_bytes_per_token(job: TracedJob, layout: Layout, stage: Stage, sizes: Sizes) -> PerLayout:
     model, recipe = job.model, job.recipe
     input_bytes = BYTES_PER_ELEMENT * model.hidden_size / layout.sequence_parallel_size
-    # Dropout's two one-byte masks are as large as one input, and each routed expert gets a copy.
-    inputs = _SAVED_INPUTS + recipe.dropout + model.experts_per_token * model.moe_layers / model.layers
+    # Dropout's one-byte mask is half as large as an input, and each routed expert gets a copy.
+    inputs = model.blocks_per_layer * (_SAVED_INPUTS + recipe.dropout / 2)
+    inputs += model.experts_per_token * model.moe_layers / model.layers
     score_bytes = 0.0
     if recipe.attention != "flash":
-        score_bytes = (_SOFTMAX_BYTES + _DROPOUT_BYTES * recipe.dropout) * recipe.seq_length * model.heads / layout.tp
+        score_bytes = (
+            (_SOFTMAX_BYTES + _DROPOUT_BYTES * recipe.dropout) * recipe.seq_length * heads_per_layer(model) / layout.tp
+        )
     layer_bytes = input_bytes * inputs + BYTES_PER_ELEMENT * sizes.inner_width + score_bytes
     saved_bytes = jnp.where(
         layout.recompute == FULL, input_bytes, layer_bytes - score_bytes * (layout.recompute != NONE)

@@ -209,7 +209,8 @@ def _rules(job: Job, sequence_parallel: bool, placements: Iterable[_Rule] = ()) 
 
     splits = model.tensor_parallel_sizes if job.assumptions.whole_heads else degrees
     yield _Rule("tp", splits, lambda x: gpus % x.tp == 0, "TP must divide the GPUs, the heads and the MLP")
-    most_cp = length // (2 * _TILE_TOKENS) if is_flash and not model.sliding_window else 1
+    allows_cp = is_flash and not model.sliding_window and not model.state_bytes()
+    most_cp = length // (2 * _TILE_TOKENS) if allows_cp else 1
     yield _Rule(
         "cp",
         degrees,
@@ -217,8 +218,8 @@ def _rules(job: Job, sequence_parallel: bool, placements: Iterable[_Rule] = ()) 
             ((x.cp == 1) | ((gpus // x.tp % x.cp == 0) & (length % (2 * x.cp) == 0) & (x.cp <= most_cp)))
             & (_splits_sequence(job, x.tp, x.cp) | ~_needs_sequence_parallel(job, x.tp))
         ),
-        "CP needs FlashAttention and no sliding window; it must divide the GPUs left, and give each GPU two equal "
-        f"parts of the sequence of at least {_TILE_TOKENS} tokens"
+        "CP needs FlashAttention, and no sliding window or recurrent layers; it must divide the GPUs left, and give "
+        f"each GPU two equal parts of the sequence of at least {_TILE_TOKENS} tokens"
         + (", which with experts TP must divide" if model.experts else ""),
     )
     yield _Rule(

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxsim.specs import BYTES_PER_ELEMENT, ModelShape
+from jaxsim.specs import BYTES_PER_ELEMENT, Model
 from jaxsim.training.job import TracedJob
 from jaxsim.training.layer import Sizes
 from jaxsim.training.layout import Layout, PerLayout
@@ -56,7 +56,7 @@ class MessageBytes(NamedTuple):
     pp: PerLayout
 
 
-def message_bytes(model: ModelShape, layout: Layout, stage: Stage, sizes: Sizes) -> MessageBytes:
+def message_bytes(model: Model, layout: Layout, stage: Stage, sizes: Sizes) -> MessageBytes:
     activation_bytes = stage.tokens * model.hidden_size * BYTES_PER_ELEMENT
     shard_bytes = activation_bytes / layout.tp
     return MessageBytes(
@@ -67,14 +67,14 @@ def message_bytes(model: ModelShape, layout: Layout, stage: Stage, sizes: Sizes)
     )
 
 
-def tp_tensors(model: ModelShape, layout: Layout) -> PerLayout:
+def tp_tensors(model: Model, layout: Layout) -> PerLayout:
     """The tensors that TP reduces in a pass through an average layer.
 
-    There is one for attention, and one for the MLP or for each copy of the tokens that came by all-to-all.
+    Each block has one, and experts have one for each copy of the tokens that came by all-to-all.
     """
-    return 2 + (layout.ep > 1) * (model.experts_per_token - 1) * model.moe_layers / model.layers
+    return model.blocks_per_layer + (layout.ep > 1) * (model.experts_per_token - 1) * model.moe_layers / model.layers
 
 
-def all_to_alls(model: ModelShape) -> float:
+def all_to_alls(model: Model) -> float:
     """The all-to-alls in a pass through an average layer: to the experts, and back."""
     return 2 * model.moe_layers / model.layers

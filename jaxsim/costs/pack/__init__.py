@@ -12,21 +12,19 @@
     h20 = spec_sheet(load_gpu("h20"))  # A `SpecSheet`.
     nearest_pack(h20).scaled_to(h20)  # Differentiable in the spec sheet's numbers.
 
-Times are seconds, for one layer on one GPU. Precisions are the keys of `PRECISIONS`. Shapes and sizes are host values;
+Times are seconds, for one layer on one GPU. Precisions are as in `--quantization`. Shapes and sizes are host values;
 the weights and the spec sheet may be traced. If nothing is a JAX array, the result is a NumPy array and nothing is
 compiled. Packs have no norms, activations, RoPE, sampler, router, mixed batches or unequal contexts.
 """
 
-from jaxsim.costs.pack.attention import AttentionShape, MlaShape
 from jaxsim.costs.pack.collective import COLLECTIVES, Collective
-from jaxsim.costs.pack.gemm import GemmShape
-from jaxsim.costs.pack.moe import MoeShape
+from jaxsim.costs.pack.median import MedianPack, pack_of
 from jaxsim.costs.pack.operators import OPERATORS
 from jaxsim.costs.pack.pack import GpuPack, PackError, PackRecord
-from jaxsim.costs.pack.precision import PRECISIONS
 from jaxsim.costs.pack.shipped import BUILTIN_PACK_FOLDER, PACK_FAMILIES, load_pack, nearest_pack, spec_sheet
 from jaxsim.costs.pack.spec_sheet import SpecSheet
 from jaxsim.costs.pack.storage import PACK_FORMAT, pack_from_json, pack_to_json, read_pack, save_pack
+from jaxsim.specs.operators import AttentionShape, GemmShape, MlaShape, MoeShape
 
 __all__ = [
     "BUILTIN_PACK_FOLDER",
@@ -34,11 +32,11 @@ __all__ = [
     "OPERATORS",
     "PACK_FAMILIES",
     "PACK_FORMAT",
-    "PRECISIONS",
     "AttentionShape",
     "Collective",
     "GemmShape",
     "GpuPack",
+    "MedianPack",
     "MlaShape",
     "MoeShape",
     "PackError",
@@ -47,6 +45,7 @@ __all__ = [
     "load_pack",
     "nearest_pack",
     "pack_from_json",
+    "pack_of",
     "pack_to_json",
     "read_pack",
     "save_pack",

@@ -1,23 +1,33 @@
-"""Attention, without its projections: grouped-query and multi-head latent (MLA)."""
+"""The work of attention, without its projections: grouped-query and multi-head latent (MLA)."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxsim.costs.monotone import Basis, Sizes, join
-from jaxsim.costs.pack.shape import Shape
 from jaxsim.costs.pack.work import Work, stretches, terms
-from jaxsim.specs.precision import BYTES_PER_ELEMENT, BYTES_PER_WEIGHT, Precision
+from jaxsim.specs.operators import AttentionShape, MlaShape
+from jaxsim.specs.precision import BYTES_PER_ELEMENT, BYTES_PER_WEIGHT
 
 _TILE_QUERIES = 128  # A shorter chunk still multiplies a whole tile of queries by every cached key.
 _KEY_KNOTS = (0, 16, 64, 128, 256, 512, 1024, 2048, 4096)
 _SEQUENCE_KNOTS = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256)
 _SPLIT_KNOTS = (32, 64, 128, 256, 512)
-_NO_WINDOW = 2.0**40
+_NEAR_KEYS = (128, 512, 2048)
+_TILE_STARTS = (0, 1, 16, 32, 64, 128)
+_WIDE_WINDOW, _NO_WINDOW = 2**14, 2.0**40
+
+# Rough sizes of the terms, which the fit multiplies.
+_LAUNCH_S = 1e-5
+_TILE_S, _KEY_S, _CHUNK_S = 1e-6, 3e-9, 3e-8  # In a prefill.
+_TILE_S_PER_FLOP, _TILE_S_PER_BYTE = 3e-11, 1e-11  # On one multiprocessor.
+_LOST_FLOPS_SHARE, _NEAR_FLOPS_SHARE, _FIRST_TILES_SHARE = 0.4, 0.1, 0.05
+_DECODE_S, _DECODE_S_PER_BYTE, _DECODE_TILE_S = 2e-8, 5e-12, 1e-7  # In a decode.
+_COMBINE_S, _COMBINE_SHARE, _LONGEST_KEY_S = 5e-7, 0.1, 1e-10
+_REREAD_SHARE, _PADDED_FLOPS_SHARE = 0.1, 3
 
 
-class _Unit(NamedTuple):
+class UnitWork(NamedTuple):
     """The work of one layer for one token, or for one query and one key."""
 
     kv_bytes: Any
@@ -28,69 +38,32 @@ class _Unit(NamedTuple):
     window: Any = _NO_WINDOW
 
 
-@dataclass(frozen=True)
-class AttentionShape(Shape):
-    """The heads on one GPU. A `window` of 0 is full attention."""
-
-    heads: int
-    kv_heads: int
-    head_size: int
-    kv_precision: Precision = "bf16"
-    window: int = 0
-
-    may_be_zero = ("window",)
-
-    @property
-    def kernel_precision(self) -> Precision:
-        return self.kv_precision
-
-    def features(self) -> Basis:
-        group = np.divide(self.heads, self.kv_heads)
-        narrowness = np.where(self.window, 2**14 / np.clip(self.window, 1, 2**14), 1)
-        # Kernels pad heads and groups to powers of 2, and some split a context only if its heads are grouped.
-        sizes = np.log2(terms(self.heads, self.kv_heads, group, self.head_size, narrowness, 1 + np.sign(self.window)))
-        return join(sizes, -sizes[..., 2:4] % 1, terms(group == 1))
-
-    def unit(self) -> _Unit:
-        width = np.multiply(self.heads, self.head_size, dtype=float)
-        kv_bytes = 2.0 * self.kv_heads * self.head_size * BYTES_PER_WEIGHT[self.kv_precision]
-        window = np.where(self.window, self.window, _NO_WINDOW)
-        return _Unit(kv_bytes, 2 * width * BYTES_PER_ELEMENT, 4 * width, 4 * width, window=window)
+def unit_work(shape: AttentionShape | MlaShape) -> UnitWork:
+    kv_bytes = np.multiply(shape.cached_size, BYTES_PER_WEIGHT[shape.kv_precision], dtype=float)
+    width = np.multiply(shape.heads, shape.query_size + shape.value_size, dtype=float)
+    if isinstance(shape, AttentionShape):
+        window = np.where(shape.window, shape.window, _NO_WINDOW)
+        return UnitWork(kv_bytes, width * BYTES_PER_ELEMENT, 2 * width, 2 * width, window=window)
+    return UnitWork(
+        kv_bytes,
+        activation_bytes=4 * (width + shape.cached_size) * BYTES_PER_ELEMENT,
+        prefill_pair_flops=2 * width,
+        decode_pair_flops=2.0 * shape.heads * (shape.cached_size + shape.latent_size),
+        expansion_flops=2.0 * shape.heads * shape.latent_size * (shape.nope_size + shape.value_size),
+    )
 
 
-@dataclass(frozen=True)
-class MlaShape(Shape):
-    """The heads on one GPU, with DeepSeek-V3's sizes unless given.
+def attention_features(shape: AttentionShape) -> Basis:
+    group = np.divide(shape.heads, shape.kv_heads)
+    narrowness = np.where(shape.window, _WIDE_WINDOW / np.clip(shape.window, 1, _WIDE_WINDOW), 1)
+    # Kernels pad heads and groups to powers of 2, and some split a context only if its heads are grouped.
+    sizes = np.log2(terms(shape.heads, shape.kv_heads, group, shape.head_size, narrowness, 1 + np.sign(shape.window)))
+    return join(sizes, -sizes[..., 2:4] % 1, terms(group == 1))
 
-    The times cover all of the block but its three outer GEMMs: the fused down-projection of queries and KV, the
-    queries' up-projection, and the output projection. So they include its norms, RoPE and KV up-projection.
-    """
 
-    heads: int
-    kv_precision: Precision = "bf16"
-    weight_precision: Precision = "bf16"
-    latent_size: int = 512
-    rope_size: int = 64
-    nope_size: int = 128
-    value_size: int = 128
-
-    @property
-    def kernel_precision(self) -> Precision:
-        return self.kv_precision
-
-    def features(self) -> Basis:
-        weight_bytes = BYTES_PER_WEIGHT[self.weight_precision]
-        return terms(np.log2(self.heads), weight_bytes < 2, weight_bytes < 1)
-
-    def unit(self) -> _Unit:
-        cached_size, head_size = self.latent_size + self.rope_size, self.nope_size + self.rope_size + self.value_size
-        return _Unit(
-            kv_bytes=cached_size * BYTES_PER_WEIGHT[self.kv_precision],
-            activation_bytes=4.0 * (self.heads * head_size + cached_size) * BYTES_PER_ELEMENT,
-            prefill_pair_flops=2.0 * self.heads * head_size,
-            decode_pair_flops=2.0 * self.heads * (cached_size + self.latent_size),
-            expansion_flops=2.0 * self.heads * self.latent_size * (self.nope_size + self.value_size),
-        )
+def mla_features(shape: MlaShape) -> Basis:
+    weight_bytes = BYTES_PER_WEIGHT[shape.weight_precision]
+    return terms(np.log2(shape.heads), weight_bytes < 2, weight_bytes < 1)
 
 
 def _pairs(tokens: Sizes, cached: Sizes, window: Any) -> Sizes:
@@ -101,36 +74,40 @@ def _pairs(tokens: Sizes, cached: Sizes, window: Any) -> Sizes:
 
 def prefill_work(shape: AttentionShape | MlaShape, tokens: Sizes, cached: Sizes, chunks: Sizes) -> Work:
     """Equal chunks. Profiles have no cached tokens, so those only add to terms that long chunks measure."""
-    unit = shape.unit()
+    unit = unit_work(shape)
     cached = np.minimum(cached, unit.window) * (tokens > 0)
     keys = np.minimum(cached + tokens, unit.window)
     padding = np.maximum(_TILE_QUERIES - tokens, 0) * cached
     pair_flops = chunks * unit.prefill_pair_flops
     flops = pair_flops * (_pairs(tokens, cached, unit.window) + padding)
     expansion_flops = chunks * unit.expansion_flops * (cached + tokens)
-    near_pairs = [_pairs(tokens, cached, np.minimum(unit.window, reach)) for reach in (128, 512, 2048)]
-    tile_starts = [tokens > knot for knot in (0, 1, 16, 32, 64, 128)]
+    near_pairs = [_pairs(tokens, cached, np.minimum(unit.window, reach)) for reach in _NEAR_KEYS]
+    tile_starts = [tokens > knot for knot in _TILE_STARTS]
     cached_bytes = chunks * cached * unit.kv_bytes
     token_bytes = unit.activation_bytes + unit.kv_bytes
     return Work(
         launch_s=terms(
-            1e-5,
-            *(1e-6 * start for start in tile_starts[1:]),
-            *(3e-9 * part for part in stretches(keys, (0, 64, 256))[:-1]),
-            *(3e-8 * part for part in stretches(chunks, _SEQUENCE_KNOTS[1::2])),
+            _LAUNCH_S,
+            *(_TILE_S * start for start in tile_starts[1:]),
+            *(_KEY_S * part for part in stretches(keys, (0, 64, 256))[:-1]),
+            *(_CHUNK_S * part for part in stretches(chunks, _SEQUENCE_KNOTS[1::2])),
         ),
         # The last tile of queries walks all its keys, on one multiprocessor.
-        serial_s=terms(1e-6, 3e-11 * keys * unit.prefill_pair_flops / shape.heads, 1e-11 * chunks * token_bytes),
+        serial_s=terms(
+            _TILE_S,
+            _TILE_S_PER_FLOP * keys * unit.prefill_pair_flops / shape.heads,
+            _TILE_S_PER_BYTE * chunks * token_bytes,
+        ),
         bytes=terms(
             cached_bytes,
             *(0.5 * token_bytes * part for part in stretches(chunks * tokens, (0, 256, 2048, 16384))),
         ),
         flops=terms(
             flops + expansion_flops,
-            0.4 * flops,
-            0.4 * expansion_flops,
-            *(0.1 * pair_flops * pairs for pairs in near_pairs),
-            *(0.05 * pair_flops * _TILE_QUERIES**2 * start for start in tile_starts),
+            _LOST_FLOPS_SHARE * flops,
+            _LOST_FLOPS_SHARE * expansion_flops,
+            *(_NEAR_FLOPS_SHARE * pair_flops * pairs for pairs in near_pairs),
+            *(_FIRST_TILES_SHARE * pair_flops * _TILE_QUERIES**2 * start for start in tile_starts),
             *(0.5 * pair_flops * _TILE_QUERIES * part for part in stretches(tokens, _KEY_KNOTS[::2])),
         ),
     )
@@ -140,20 +117,22 @@ def decode_work(
     shape: AttentionShape | MlaShape, decodes: Sizes, context_sum: Sizes, context_max: Sizes, *, as_line: bool = False
 ) -> Work:
     """`as_line` gives what the time tends to at long contexts, which is affine in both of them."""
-    unit = shape.unit()
+    unit = unit_work(shape)
     kv_bytes, flops = context_sum * unit.kv_bytes, context_sum * unit.decode_pair_flops
-    decode_s = 2e-8 + unit.activation_bytes * 5e-12
+    decode_s = _DECODE_S + unit.activation_bytes * _DECODE_S_PER_BYTE
     by_decodes = [decode_s * part for part in stretches(decodes, _SEQUENCE_KNOTS[1:])]
     # Past one tile of keys the kernel splits a context over the GPU, and launches another to combine the parts.
     splits = [1 if as_line else np.clip(context_max / knot - 1, 0, 1) for knot in _SPLIT_KNOTS]
+    combining_s = _COMBINE_S, _COMBINE_SHARE * decode_s * np.minimum(decodes, 16)
     return Work(
         launch_s=terms(
-            1e-5,
+            _LAUNCH_S,
             *(0.5 * part_s for part_s in by_decodes),
-            *(part_s * split for split in splits for part_s in (5e-7, 0.1 * decode_s * np.minimum(decodes, 16))),
-            *(1e-10 * context_max * (decodes > knot) for knot in _SEQUENCE_KNOTS[:-2]),
+            *(part_s * split for split in splits for part_s in combining_s),
+            *(_LONGEST_KEY_S * context_max * (decodes > knot) for knot in _SEQUENCE_KNOTS[:-2]),
         ),
-        serial_s=terms(1e-7, *by_decodes[3:]) * (not as_line),  # A tile for each decode, however short its context.
-        bytes=terms(kv_bytes, 0.1 * kv_bytes),
-        flops=terms(flops, 3 * flops),
+        # A tile for each decode, however short its context.
+        serial_s=terms(_DECODE_TILE_S, *by_decodes[3:]) * (not as_line),
+        bytes=terms(kv_bytes, _REREAD_SHARE * kv_bytes),
+        flops=terms(flops, _PADDED_FLOPS_SHARE * flops),
     )

@@ -6,9 +6,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from jaxsim.costs.curve import Curve
-from jaxsim.costs.monotone import Sizes
-from jaxsim.costs.pack.work import Times
+from jaxsim.costs.monotone import Curve, Seconds, Sizes
 from jaxsim.module import Module
 
 # How often a ring passes the tensor round. "graph_all_reduce" is vLLM's own under CUDA graphs; the rest are NCCL's.
@@ -41,7 +39,7 @@ class Collective(Module):
     # From so many GPUs on, the measurements are of this other GPU.
     borrowed_from: tuple[int, str] | None = eqx.field(static=True, default=None)
 
-    def hops(self, gpus: Any) -> Times:
+    def hops(self, gpus: Any) -> Seconds:
         """Linear between the measured counts, and past them as between the last two.
 
         On many GPUs NCCL all-reduces by tree, so there each doubling adds only as much as the last one did.
@@ -53,15 +51,17 @@ class Collective(Module):
         slope = _positive_part(hops[-1] - hops[-2]) / (counts[-1] - counts[-2])
         return _interpolate(gpus, counts, hops) + slope * _positive_part(gpus - counts[-1])
 
-    def efficiency(self, tensor_bytes: Sizes, gpus: Any) -> Times:
+    def efficiency(self, tensor_bytes: Sizes, gpus: Any) -> Seconds:
         """The share of the link's bandwidth that a ring would need to be as fast, latency aside."""
         return tensor_bytes / self._link_bytes(tensor_bytes, gpus)
 
-    def __call__(self, tensor_bytes: Sizes, gpus: Any, link_bytes_per_s: ArrayLike, link_latency_s: ArrayLike) -> Times:
+    def __call__(
+        self, tensor_bytes: Sizes, gpus: Any, link_bytes_per_s: ArrayLike, link_latency_s: ArrayLike
+    ) -> Seconds:
         sent_bytes = ring_share(self.kind, gpus) * self._link_bytes(tensor_bytes, gpus)
         return self.hops(gpus) * link_latency_s + sent_bytes / link_bytes_per_s
 
-    def _link_bytes(self, tensor_bytes: Sizes, gpus: Any) -> Times:
+    def _link_bytes(self, tensor_bytes: Sizes, gpus: Any) -> Seconds:
         fitted = _interpolate(gpus, self.gpu_counts, [curve(tensor_bytes) for curve in self.link_bytes])
         return fitted + _positive_part(least_link_bytes(self.kind, tensor_bytes) - fitted)
 

@@ -7,9 +7,10 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxsim.costs.monotone import Basis, join
-from jaxsim.costs.pack.shape import Shape
+from jaxsim.costs.pack.operators import features
 from jaxsim.module import Module
 from jaxsim.specs import Precision
+from jaxsim.specs.operators import Shape
 
 Layers = tuple[Float[Any, "_inputs _outputs"], ...]  # Each matrix has its bias in the last row.
 
@@ -17,7 +18,7 @@ _LOG_BOUND = 8  # Keeps every time finite, whatever the weights.
 
 
 class Range(NamedTuple):
-    """What the rows of one precision cover in one dimension, in one size, or in `time_s`."""
+    """The least and the most that was measured in one precision: of a dimension, a size or `time_s`."""
 
     precision: Precision
     name: str
@@ -26,7 +27,10 @@ class Range(NamedTuple):
 
 
 class Correction(Module):
-    """It sees no size, so it cannot make a time fall. Past the measured shapes it keeps its value at their edge."""
+    """A small network from an operator's shape to a log factor on each term of its `Work`.
+
+    It sees no size, so it cannot make a time fall. Past the measured shapes it keeps its value at their edge.
+    """
 
     layers: Layers
     gpu: str = eqx.field(static=True)  # Where it was measured.
@@ -40,7 +44,7 @@ class Correction(Module):
     def inputs(self, shape: Shape, precision: Precision) -> Basis:
         """The features, from -1 to 1, and a flag for each precision."""
         low, high = np.transpose(self.feature_ranges)
-        scaled = (2 * shape.features().clip(low, high) - low - high) / np.where(high > low, high - low, 1)
+        scaled = (2 * features(shape).clip(low, high) - low - high) / np.where(high > low, high - low, 1)
         return join(scaled, np.array([float(each == precision) for each in self.precisions]))
 
     def __call__(self, shape: Shape, precision: Precision) -> Float[Any, "*rows corrections"]:
@@ -62,7 +66,11 @@ class Correction(Module):
 def network(layers: Layers, inputs: Float[Any, "*rows inputs"]) -> Float[Any, "*rows corrections"]:
     hidden = inputs
     for layer in layers[:-1]:
-        hidden = hidden @ layer[:-1] + layer[-1]
+        hidden = _affine(hidden, layer)
         hidden = hidden * (1 + hidden / (1 + hidden * hidden) ** 0.5) / 2  # Shaped like SiLU.
-    outputs = hidden @ layers[-1][:-1] + layers[-1][-1]
+    outputs = _affine(hidden, layers[-1])
     return outputs / (1 + (outputs / _LOG_BOUND) ** 2) ** 0.5
+
+
+def _affine(inputs: Float[Any, "*rows inputs"], layer: Float[Any, "_inputs outputs"]) -> Float[Any, "*rows outputs"]:
+    return inputs @ layer[:-1] + layer[-1].reshape(*(1,) * (inputs.ndim - 1), -1)

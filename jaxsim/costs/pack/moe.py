@@ -1,52 +1,37 @@
-"""The routed experts of a mixture-of-experts layer, without the router's GEMM, shared experts or communication."""
-
-from dataclasses import dataclass
-from typing import Any
+"""The work of a layer's routed experts."""
 
 import numpy as np
 
 from jaxsim.costs.monotone import Basis, Sizes
-from jaxsim.costs.pack.shape import Shape
 from jaxsim.costs.pack.work import Work, stretches, terms
-from jaxsim.specs.precision import BYTES_PER_ELEMENT, BYTES_PER_WEIGHT, Precision
+from jaxsim.specs.operators import MoeShape
+from jaxsim.specs.precision import BYTES_PER_ELEMENT, BYTES_PER_WEIGHT
 
 _POPULARITIES = (4, 1, 1 / 4, 1 / 16, 1 / 64)  # Of an expert, against the average. The fit mixes them.
 _LOAD_KNOTS = (0, 4, 16, 64, 256, 1024)  # Tokens an expert.
 _TOKEN_KNOTS = (1, 4, 16, 64, 256, 1024)
 
 
-@dataclass(frozen=True)
-class MoeShape(Shape):
-    """The whole layer, and how it is split: each expert over `tp` GPUs, and the experts over `ep` groups.
+# Rough sizes of the terms, which the fit multiplies.
+_LAUNCH_S = 2e-5
+_SORTING_S = 1e-6  # For each of up to three multiples of a knot's tokens.
+_TILE_S_PER_INPUT = 2e-9  # One tile of each GEMM.
+_READ_SHARE = 0.15  # Of the weights, for each way of counting the active experts.
+_LOST_FLOPS_SHARE = 0.7
+_TILE_TOKENS = 4  # That each active expert pays for.
+_POPULAR_SHARE = 0.05  # Of the tokens, which the most popular expert gets.
 
-    `skew` is the exponent of a power law in the experts' loads. Profiles have 0, which is perfectly balanced,
-    1.01 and 1.2.
-    """
 
-    hidden_size: int
-    intermediate_size: int
-    experts: int
-    experts_per_token: int
-    tp: int = 1
-    ep: int = 1
-    precision: Precision = "bf16"
-    skew: float = 1.01
+def moe_features(shape: MoeShape) -> Basis:
+    width, local_experts = np.divide(shape.intermediate_size, shape.tp), np.divide(shape.experts, shape.ep)
+    # With the hidden size too, a dozen measured models can be told apart, and new ones are predicted worse.
+    sizes = width, local_experts, shape.experts_per_token, shape.ep
+    return terms(*(np.log2(size) for size in sizes), shape.skew)
 
-    may_be_zero = ("skew",)
 
-    @property
-    def kernel_precision(self) -> Precision:
-        return self.precision
-
-    def features(self) -> Basis:
-        width, local_experts = np.divide(self.intermediate_size, self.tp), np.divide(self.experts, self.ep)
-        # With the hidden size too, a dozen measured models can be told apart, and new ones are predicted worse.
-        sizes = width, local_experts, self.experts_per_token, self.ep
-        return terms(*(np.log2(size) for size in sizes), self.skew)
-
-    def expert_weights(self) -> Any:
-        """Of one expert's three matrices, on one GPU."""
-        return 3.0 * self.hidden_size * self.intermediate_size / self.tp
+def expert_weights(shape: MoeShape) -> Sizes:
+    """The weights of one expert's three matrices, on one GPU."""
+    return 3.0 * shape.hidden_size * shape.intermediate_size / shape.tp
 
 
 def moe_work(shape: MoeShape, tokens: Sizes) -> Work:
@@ -54,8 +39,8 @@ def moe_work(shape: MoeShape, tokens: Sizes) -> Work:
     local_experts = np.divide(shape.experts, shape.ep)
     choices = tokens * shape.experts_per_token
     load = choices / shape.experts
-    expert_bytes = shape.expert_weights() * BYTES_PER_WEIGHT[shape.precision]
-    token_flops = 2 * shape.expert_weights()
+    expert_bytes = expert_weights(shape) * BYTES_PER_WEIGHT[shape.precision]
+    token_flops = 2 * expert_weights(shape)
     fewest_active = np.minimum(tokens, 1) * np.maximum(shape.experts_per_token / shape.ep, 1)
     active = [
         fewest_active,
@@ -64,19 +49,19 @@ def moe_work(shape: MoeShape, tokens: Sizes) -> Work:
     ]
     assignments = [local_experts * part for part in stretches(load, _LOAD_KNOTS)]
     return Work(
-        launch_s=terms(2e-5, *(1e-6 * np.clip(tokens / knot - 1, 0, 3) for knot in _TOKEN_KNOTS)),
-        serial_s=terms(2e-9 * (shape.hidden_size + shape.intermediate_size / shape.tp)),  # One tile of each GEMM.
+        launch_s=terms(_LAUNCH_S, *(_SORTING_S * np.clip(tokens / knot - 1, 0, 3) for knot in _TOKEN_KNOTS)),
+        serial_s=terms(_TILE_S_PER_INPUT * (shape.hidden_size + shape.intermediate_size / shape.tp)),
         bytes=terms(
             expert_bytes * fewest_active,
-            *(0.15 * expert_bytes * each for each in active),
+            *(_READ_SHARE * expert_bytes * each for each in active),
             # Every choice is zeroed and summed, even one for an expert on another GPU.
             *(part * shape.hidden_size * BYTES_PER_ELEMENT for part in stretches(choices, (0, 2**11, 2**14))),
             choices / shape.ep * (shape.hidden_size + 3 * shape.intermediate_size / shape.tp) * BYTES_PER_ELEMENT,
         ),
         flops=terms(
             token_flops * choices / shape.ep,
-            *(0.7 * token_flops * each for each in assignments),
-            *(4 * token_flops * each for each in active),  # Each active expert fills a tile.
-            *(0.05 * token_flops * part for part in stretches(tokens, _TOKEN_KNOTS[::2])),  # The most popular expert.
+            *(_LOST_FLOPS_SHARE * token_flops * each for each in assignments),
+            *(_TILE_TOKENS * token_flops * each for each in active),
+            *(_POPULAR_SHARE * token_flops * part for part in stretches(tokens, _TOKEN_KNOTS[::2])),
         ),
     )

@@ -1,16 +1,17 @@
 """The operators that a pack prices."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jaxsim.costs.pack.attention import AttentionShape, MlaShape, decode_work, prefill_work
-from jaxsim.costs.pack.gemm import GemmShape, gemm_work
-from jaxsim.costs.pack.moe import MoeShape, moe_work
-from jaxsim.costs.pack.shape import Shape
+from jaxsim.costs.monotone import Basis
+from jaxsim.costs.pack.attention import attention_features, decode_work, mla_features, prefill_work
+from jaxsim.costs.pack.gemm import gemm_features, gemm_work
+from jaxsim.costs.pack.moe import moe_features, moe_work
 from jaxsim.costs.pack.work import Work
+from jaxsim.specs.operators import AttentionShape, GemmShape, MlaShape, MoeShape, Shape
 
 
-class Operator(NamedTuple):
+class PackOperator(NamedTuple):
     title: str
     shape: type[Shape]
     sizes: tuple[str, ...]  # The arguments of `work` after the shape.
@@ -19,12 +20,22 @@ class Operator(NamedTuple):
 
 _PREFILL_SIZES = ("tokens", "cached", "chunks")
 _DECODE_SIZES = ("decodes", "context_sum", "context_max")
-
 OPERATORS = {
-    "gemm": Operator("GEMM", GemmShape, ("tokens",), gemm_work),
-    "prefill": Operator("prefill attention", AttentionShape, _PREFILL_SIZES, prefill_work),
-    "decode": Operator("decode attention", AttentionShape, _DECODE_SIZES, decode_work),
-    "mla_prefill": Operator("MLA prefill", MlaShape, _PREFILL_SIZES, prefill_work),
-    "mla_decode": Operator("MLA decode", MlaShape, _DECODE_SIZES, decode_work),
-    "moe": Operator("MoE", MoeShape, ("tokens",), moe_work),
+    "gemm": PackOperator("GEMM", GemmShape, ("tokens",), gemm_work),
+    "prefill": PackOperator("prefill attention", AttentionShape, _PREFILL_SIZES, prefill_work),
+    "decode": PackOperator("decode attention", AttentionShape, _DECODE_SIZES, decode_work),
+    "mla_prefill": PackOperator("MLA prefill", MlaShape, _PREFILL_SIZES, prefill_work),
+    "mla_decode": PackOperator("MLA decode", MlaShape, _DECODE_SIZES, decode_work),
+    "moe": PackOperator("MoE", MoeShape, ("tokens",), moe_work),
 }
+_FEATURES: dict[type[Shape], Callable[[Any], Basis]] = {
+    GemmShape: gemm_features,
+    AttentionShape: attention_features,
+    MlaShape: mla_features,
+    MoeShape: moe_features,
+}
+
+
+def features(shape: Shape) -> Basis:
+    """The numbers of a shape that a learned correction may depend on."""
+    return _FEATURES[type(shape)](shape)

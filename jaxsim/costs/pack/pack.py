@@ -8,20 +8,18 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from jaxsim.costs.costs import Provenance
-from jaxsim.costs.pack.attention import AttentionShape, MlaShape, decode_work
+from jaxsim.costs.monotone import Seconds
+from jaxsim.costs.pack.attention import decode_work
 from jaxsim.costs.pack.collective import COLLECTIVES, Collective
 from jaxsim.costs.pack.correction import Correction
-from jaxsim.costs.pack.gemm import GemmShape
-from jaxsim.costs.pack.moe import MoeShape
 from jaxsim.costs.pack.operators import OPERATORS
-from jaxsim.costs.pack.precision import kernels_for, peak_flops_per_s
-from jaxsim.costs.pack.shape import Shape
-from jaxsim.costs.pack.spec_sheet import SpecSheet
-from jaxsim.costs.pack.work import Times, Work
+from jaxsim.costs.pack.spec_sheet import SpecSheet, kernels_for, peak_flops_per_s
+from jaxsim.costs.pack.work import Work
+from jaxsim.costs.provenance import Provenance
 from jaxsim.errors import InputError
 from jaxsim.module import Module
 from jaxsim.specs import Precision
+from jaxsim.specs.operators import AttentionShape, GemmShape, MlaShape, MoeShape, Shape
 
 _PROBE_TOKENS = 2.0**20  # Any number gives the same slopes; a large one loses no digits to the constant.
 _NARROW_WINDOW = 512
@@ -48,30 +46,36 @@ class GpuPack(Module):
     """Seconds for one layer's operator on one GPU. Shapes and sizes are host values; weights and `spec` may be traced.
 
     Sizes broadcast against each other. Times never fall as one grows, and never beat the GPU's roofline.
+
+    Attributes:
+        spec: The GPU's rates.
+        corrections: What was learned, by operator. The preferred is first, and later ones supply the precisions and
+            shapes that earlier ones lack.
+        collectives: By kind.
+        record: How it was made, and its held-out errors.
     """
 
     spec: SpecSheet
-    # By operator, the preferred first. Later ones supply the precisions and shapes that earlier ones lack.
     corrections: dict[str, tuple[Correction, ...]]
     collectives: dict[str, Collective]
     record: PackRecord = eqx.field(static=True)
 
     def scaled_to(self, spec: SpecSheet) -> "GpuPack":
-        """The same kernels on another GPU: each term follows the rate that bounds it, and launches stay as they are."""
+        """The same kernels on a GPU of `spec`. Each term follows the rate that bounds it; launches stay as they are."""
         return dataclasses.replace(self, spec=spec)
 
-    def gemm_s(self, shape: GemmShape, tokens: ArrayLike) -> Times:
-        """Includes quantising the activations, where the precision needs it."""
+    def gemm_s(self, shape: GemmShape, tokens: ArrayLike) -> Seconds:
+        """A product of `tokens` rows with a matrix of this `shape`, with any quantising of the activations."""
         return self.time_s("gemm", shape, tokens)
 
-    def moe_s(self, shape: MoeShape, tokens: ArrayLike) -> Times:
+    def moe_s(self, shape: MoeShape, tokens: ArrayLike) -> Seconds:
         """The busiest GPU's routed experts, for the tokens of the whole expert-parallel group."""
         return self.time_s("moe", shape, tokens)
 
     def prefill_s(
         self, shape: AttentionShape | MlaShape, tokens: ArrayLike, cached: ArrayLike = 0, chunks: ArrayLike = 1
-    ) -> Times:
-        """Attention for equal chunks of `tokens`, each over `cached` tokens. At 0 tokens it is the launch alone."""
+    ) -> Seconds:
+        """Attention for `chunks` equal chunks of `tokens`, each over `cached` tokens. At 0 it is the launch alone."""
         return self.time_s("mla_prefill" if isinstance(shape, MlaShape) else "prefill", shape, tokens, cached, chunks)
 
     def decode_coefficients(self, shape: AttentionShape | MlaShape, decodes: ArrayLike) -> Float[Any, "*rows 3"]:
@@ -89,7 +93,7 @@ class GpuPack(Module):
         probes_s = self._price(operator, shape, decode_work(shape, decodes, context_sum, context_max, as_line=True))
         return (probes_s - probes_s[..., :1] * np.array([0, 1, 1])) / np.array([1, _PROBE_TOKENS, _PROBE_TOKENS])
 
-    def time_s(self, operator: str, shape: Shape, *sizes: ArrayLike) -> Times:
+    def time_s(self, operator: str, shape: Shape, *sizes: ArrayLike) -> Seconds:
         """Any of `OPERATORS`, at the sizes that it names."""
         return self._price(operator, shape, OPERATORS[operator].work(shape, *(np.asarray(s, float) for s in sizes)))
 
@@ -102,8 +106,11 @@ class GpuPack(Module):
             raise InputError(f"The {self.spec.name} pack has no {kind!r}. A pack can have {', '.join(COLLECTIVES)}.")
         return own
 
-    def collective_s(self, kind: str, tensor_bytes: ArrayLike, gpus: int) -> Times:
-        """On the spec sheet's link; 0 on one GPU. For another link, call `collective(kind, gpus)` with its numbers."""
+    def collective_s(self, kind: str, tensor_bytes: ArrayLike, gpus: int) -> Seconds:
+        """One of `COLLECTIVES` on a tensor of `tensor_bytes`, among `gpus` on the spec sheet's link.
+
+        For another link, call `collective(kind, gpus)` with its bandwidth and latency.
+        """
         link = self.spec.link_bytes_per_s, self.spec.link_latency_s
         return self.collective(kind, gpus)(np.asarray(tensor_bytes, float), gpus, *link)
 
@@ -129,7 +136,7 @@ class GpuPack(Module):
         return notes
 
     def collective_notes(self, kind: str, gpus: int) -> list[str]:
-        """Like `notes`."""
+        """Sentences on what is borrowed or extrapolated for this collective; none if it was measured."""
         if gpus == 1:
             return []
         collective, notes = self.collective(kind, gpus), []
@@ -142,11 +149,11 @@ class GpuPack(Module):
             notes.append(f"{kind} is extrapolated to {gpus} GPUs (measured: {low} to {high}).")
         return notes
 
-    def over_members(self, operator: str, shape: Shape, times_s: Callable[["GpuPack"], Times]) -> Times:
+    def over_members(self, operator: str, shape: Shape, times_s: Callable[["GpuPack"], Seconds]) -> Seconds:
         """`times_s` of this pack. One that is made of several combines theirs."""
         return times_s(self)
 
-    def _price(self, operator: str, shape: Shape, work: Work) -> Times:
+    def _price(self, operator: str, shape: Shape, work: Work) -> Seconds:
         correction, precision = self.kernel(operator, shape)
         flops_per_s = peak_flops_per_s(shape.kernel_precision, self.spec)
         return work.time_s(correction(shape, precision), self.spec.hbm_bytes_per_s, flops_per_s)
@@ -160,3 +167,16 @@ class GpuPack(Module):
             f"The {self.spec.name} pack has no {OPERATORS[operator].title} that can stand for "
             f"{shape.kernel_precision}. Fit it again over a built-in pack."
         )
+
+
+class StaticPack:
+    """A pack as a static field of a pytree. Its weights then stay on the host, and its networks run in NumPy."""
+
+    def __init__(self, pack: GpuPack) -> None:
+        self.pack = pack
+
+    def __hash__(self) -> int:
+        return id(self.pack)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StaticPack) and other.pack is self.pack

@@ -12,29 +12,22 @@ from jaxsim.costs.pack.collective import Collective
 from jaxsim.costs.pack.pack import GpuPack
 from jaxsim.costs.pack.spec_sheet import SpecSheet
 from jaxsim.costs.pack.storage import read_pack
-from jaxsim.errors import InputError
-from jaxsim.specs import Gpu
-from jaxsim.specs.names import suggest
+from jaxsim.errors import InputError, suggest
+from jaxsim.specs import BUILTIN_GPUS, Gpu
 
 BUILTIN_PACK_FOLDER = Path(__file__).parent / "builtin"
 
-PACK_FAMILIES = {
-    "a100": "ampere",
-    "h100": "hopper",
-    "h200": "hopper",
-    "b200": "blackwell",
-    "gb200": "blackwell",
-    "l40s": "ada",
-    "rtxpro6000": "blackwell-rtx",
-}
-# The host of the L40S's profile joined two GPUs at 60% of the link's rating, as the other PCIe host did. But eight
-# reached 5% of it, where that one kept 40%. That says more of its bridges than of the GPU.
-_SOUND_HOSTS = {"l40s": "rtxpro6000"}
+# The built-in GPUs that have a pack of their own, each with its family.
+PACK_FAMILIES = {name: gpu.family for name, gpu in BUILTIN_GPUS.items() if gpu.pack == name}
 
 
 @functools.cache
 def load_pack(gpu_name: str) -> GpuPack:
-    """The built-in pack of one of `PACK_FAMILIES`. It borrows missing precisions from its family."""
+    """A built-in pack. It borrows any precision that it lacks from the other GPUs of its family.
+
+    Args:
+        gpu_name: One of `PACK_FAMILIES`.
+    """
     if gpu_name not in PACK_FAMILIES:
         raise InputError(f"There is no pack for {gpu_name!r}. {suggest(gpu_name, PACK_FAMILIES)}")
     pack = _read(gpu_name)
@@ -44,13 +37,12 @@ def load_pack(gpu_name: str) -> GpuPack:
             for operator, (theirs,) in _read(relative).corrections.items():
                 if not any(set(theirs.precisions) <= set(ours.precisions) for ours in corrections[operator]):
                     corrections[operator] += (theirs,)
-    collectives = (
-        _on_a_sound_host(pack, _read(_SOUND_HOSTS[gpu_name])) if gpu_name in _SOUND_HOSTS else pack.collectives
-    )
+    lender = BUILTIN_GPUS[gpu_name].collectives_pack
+    collectives = _borrowed_collectives(pack, _read(lender)) if lender else pack.collectives
     return dataclasses.replace(pack, corrections=corrections, collectives=collectives)
 
 
-def _on_a_sound_host(pack: GpuPack, other: GpuPack) -> dict[str, Collective]:
+def _borrowed_collectives(pack: GpuPack, other: GpuPack) -> dict[str, Collective]:
     """The collectives of `pack` between two GPUs, and on more, those of `other` as shares of the link's rating."""
     collectives = {}
     for kind, own in pack.collectives.items():
@@ -66,7 +58,11 @@ def _on_a_sound_host(pack: GpuPack, other: GpuPack) -> dict[str, Collective]:
 
 
 def spec_sheet(gpu: Gpu) -> SpecSheet:
-    """The numbers of `gpu` that a pack follows."""
+    """The rates that a pack's times follow.
+
+    Args:
+        gpu: From `load_gpu`.
+    """
     if not gpu.has_spec_sheet:
         raise InputError(f"A pack needs the FLOP/s and memory bandwidth of {gpu.name}. Give its spec sheet as --gpu.")
     flops_per_s = {"bf16": gpu.bf16_flops_per_s, "fp8": gpu.fp8_flops_per_s, "fp4": gpu.fp4_flops_per_s}
@@ -76,15 +72,18 @@ def spec_sheet(gpu: Gpu) -> SpecSheet:
         gpu.memory_bandwidth_bytes_per_s,
         gpu.link_bandwidth_bytes_per_s,
         gpu.link_latency_s,
-        PACK_FAMILIES.get(gpu.pack or gpu.name, ""),
+        gpu.family or PACK_FAMILIES.get(gpu.pack or gpu.name, ""),
     )
 
 
 def nearest_pack(spec: SpecSheet, excluding: Collection[str] = ()) -> GpuPack:
-    """The built-in pack most like `spec`, not yet scaled to it. `excluding` names GPUs or families.
+    """The built-in pack most like a GPU, not yet scaled to it.
 
-    The GPU's own pack comes first, then its family's, and then the nearest in FLOP/s and in both bandwidths. The
-    numbers of `spec` must be concrete here, and may be traced in `scaled_to`.
+    The GPU's own pack comes first, then its family's, and then the nearest in FLOP/s and in both bandwidths.
+
+    Args:
+        spec: The GPU's rates. They must be concrete here, and may be traced in `scaled_to`.
+        excluding: Names of GPUs or families to leave out.
     """
     names = [name for name, family in PACK_FAMILIES.items() if name not in excluding and family not in excluding]
     if not names:

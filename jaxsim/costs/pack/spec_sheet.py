@@ -1,19 +1,54 @@
-"""The numbers of a GPU that a pack's times follow."""
+"""The rates of a GPU that a pack's times follow, and the kernels that it can run in each precision."""
 
 import equinox as eqx
 from jaxtyping import ArrayLike, Float
 
 from jaxsim.module import Module
+from jaxsim.specs.precision import ARITHMETIC, BYTES_PER_WEIGHT, Precision
 
 Rate = Float[ArrayLike, ""]
 
 
 class SpecSheet(Module):
-    """Any of the numbers may be traced. The link is per GPU and one way, and its latency per hop."""
+    """A GPU's rates. Any of them may be traced.
+
+    Attributes:
+        name: The GPU's name.
+        flops_per_s: Its dense peaks: always "bf16", and "fp8" and "fp4" if it multiplies in them.
+        hbm_bytes_per_s: Its memory's bandwidth.
+        link_bytes_per_s: Its link's bandwidth inside an HB domain, per GPU and one way.
+        link_latency_s: That link's latency, per hop.
+        family: Its architecture, such as "hopper". GPUs of one family run the same kernels.
+    """
 
     name: str = eqx.field(static=True)
-    flops_per_s: dict[str, Rate]  # Dense. Always "bf16", and "fp8" and "fp4" if the GPU multiplies in them.
+    flops_per_s: dict[str, Rate]
     hbm_bytes_per_s: Rate
     link_bytes_per_s: Rate
     link_latency_s: Rate
-    family: str = eqx.field(static=True, default="")  # GPUs of one family, such as "hopper", run the same kernels.
+    family: str = eqx.field(static=True, default="")
+
+
+# Whose kernels to go by if a precision's own were not measured, the best first.
+_SIMILAR: dict[Precision, tuple[Precision, ...]] = {
+    "bf16": (),
+    "fp8": ("fp8_block", "bf16"),
+    "fp8_block": ("fp8", "bf16"),
+    "fp8_w8a16": ("bf16",),
+    "nvfp4": ("fp8", "bf16"),
+    "nvfp4_w4a16": ("int4", "mxfp4", "bf16"),
+    "mxfp4": ("int4", "bf16"),
+    "int4": ("mxfp4", "bf16"),
+}
+
+
+def kernels_for(precision: Precision, spec: SpecSheet) -> tuple[Precision, ...]:
+    """The precisions whose measured kernels can stand for `precision` on this GPU, the best first."""
+    if ARITHMETIC[precision] in spec.flops_per_s:
+        return (precision, *_SIMILAR[precision])
+    # The kernel unpacks the numbers to 16 bits.
+    return ("int4", "mxfp4", "bf16") if BYTES_PER_WEIGHT[precision] < 1 else ("bf16",)
+
+
+def peak_flops_per_s(precision: Precision, spec: SpecSheet) -> Rate:
+    return spec.flops_per_s.get(ARITHMETIC[precision], spec.flops_per_s["bf16"])

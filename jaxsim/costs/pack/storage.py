@@ -1,19 +1,21 @@
-"""Pack files: versioned JSON."""
+"""Pack files: versioned JSON. A cost file holds its pack in the same form."""
 
+import contextlib
 import dataclasses
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import msgspec
 import numpy as np
 
-from jaxsim.costs.costs import Provenance
-from jaxsim.costs.curve import Curve
+from jaxsim.costs.monotone import Curve
 from jaxsim.costs.pack.collective import Collective
 from jaxsim.costs.pack.correction import Correction, Range
 from jaxsim.costs.pack.operators import OPERATORS
-from jaxsim.costs.pack.pack import GpuPack, PackError, PackRecord
+from jaxsim.costs.pack.pack import GpuPack, PackRecord
 from jaxsim.costs.pack.spec_sheet import SpecSheet
 from jaxsim.errors import InputError
 from jaxsim.files import check_format, read_json, write_whole
@@ -22,8 +24,61 @@ PACK_FORMAT = "jaxsim-pack"
 _VERSION = 1  # Raise it whenever a term of an operator's work or a feature of its shape changes.
 
 
+class _SpecSheet(msgspec.Struct):
+    name: str
+    flops_per_s: dict[str, float]
+    hbm_bytes_per_s: float
+    link_bytes_per_s: float
+    link_latency_s: float
+    family: str = ""
+
+
+class _Correction(msgspec.Struct):
+    layers: list[list[list[float]]]
+    gpu: str
+    feature_ranges: tuple[tuple[float, float], ...]
+    measured: tuple[Range, ...]
+
+    def built(self) -> Correction:
+        return Correction(tuple(map(finite_array, self.layers)), self.gpu, self.feature_ranges, self.measured)
+
+
+class _Curve(msgspec.Struct):
+    weights: list[float]
+    knots: tuple[int, ...]
+
+
+class _Collective(msgspec.Struct):
+    kind: str
+    gpu: str
+    gpu_counts: tuple[int, ...]
+    measured_hops: list[float]
+    link_bytes: list[_Curve]
+    borrowed_from: tuple[int, str] | None = None
+
+    def built(self) -> Collective:
+        curves = tuple(Curve(finite_array(curve.weights), curve.knots) for curve in self.link_bytes)
+        hops = finite_array(self.measured_hops)
+        return Collective(self.kind, self.gpu, self.gpu_counts, hops, curves, self.borrowed_from)
+
+
+class _Pack(msgspec.Struct):
+    spec: _SpecSheet
+    corrections: dict[str, list[_Correction]]
+    collectives: dict[str, _Collective]
+    record: PackRecord
+
+    def built(self) -> GpuPack:
+        return GpuPack(
+            SpecSheet(**msgspec.structs.asdict(self.spec)),
+            {name: tuple(each.built() for each in stack) for name, stack in self.corrections.items()},
+            {kind: each.built() for kind, each in self.collectives.items()},
+            self.record,
+        )
+
+
 def pack_to_json(pack: GpuPack) -> dict[str, Any]:
-    """Plain dictionaries, lists and numbers."""
+    """The pack as plain dictionaries, lists and numbers."""
     plain = jax.tree.map(lambda leaf: np.asarray(leaf).tolist(), pack)
     return {"format": PACK_FORMAT, "version": _VERSION, "pack": dataclasses.asdict(plain)}
 
@@ -31,10 +86,10 @@ def pack_to_json(pack: GpuPack) -> dict[str, Any]:
 def pack_from_json(document: Any, source: str | Path) -> GpuPack:
     """The reverse of `pack_to_json`. Errors name `source`."""
     check_format(document, source, "a GPU pack", PACK_FORMAT, _VERSION)
-    try:
-        return _checked(_pack(**document["pack"]))
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise InputError(f"{source} is a damaged pack ({error!r}). Fit it again.") from error
+    with refusing_damage(f"{source} is a damaged pack"):
+        pack = msgspec.convert(document["pack"], _Pack).built()
+        _check(pack)
+    return pack
 
 
 def save_pack(pack: GpuPack, path: str | Path) -> None:
@@ -45,45 +100,31 @@ def read_pack(path: str | Path) -> GpuPack:
     return pack_from_json(read_json(path, "a GPU pack"), path)
 
 
-def _pack(spec: Any, corrections: Any, collectives: Any, record: Any) -> GpuPack:
-    held_out = {name: PackError(*error) for name, error in record["held_out"].items()}
-    return GpuPack(
-        SpecSheet(**spec),
-        {name: tuple(_correction(**each) for each in stack) for name, stack in corrections.items()},
-        {kind: _collective(**fields) for kind, fields in collectives.items()},
-        PackRecord(Provenance(**record["provenance"]), held_out),
-    )
+@contextlib.contextmanager
+def refusing_damage(complaint: str) -> Iterator[None]:
+    """Turn whatever goes wrong while a stored file is checked into one line."""
+    try:
+        yield
+    except (msgspec.ValidationError, LookupError, TypeError, ValueError, ArithmeticError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0].rstrip(".")
+        raise InputError(f"{complaint} ({reason}). Fit it again.") from error
 
 
-def _checked(pack: GpuPack) -> GpuPack:
+def finite_array(numbers: Any) -> np.ndarray:
+    return np.asarray_chkfinite(numbers, dtype=float)
+
+
+def _check(pack: GpuPack) -> None:
     """Evaluate every part once, so that a wrong number of weights fails here and not in a simulation."""
     numbers = [pack.collective_s(kind, 1, each.gpu_counts[-1]) for kind, each in pack.collectives.items()]
     for name, stack in pack.corrections.items():
-        _, shape_type, sizes, work = OPERATORS[name]
-        shape = shape_type(*(1 for each in dataclasses.fields(shape_type) if each.default is dataclasses.MISSING))
+        operator = OPERATORS[name]
+        sizes = [field for field in dataclasses.fields(operator.shape) if field.default is dataclasses.MISSING]
+        shape = operator.shape(*(1 for _ in sizes))
+        wanted = operator.work(shape, *np.ones(len(operator.sizes))).corrections
         for correction in stack:
-            corrections, ones = correction(shape, correction.precisions[0]), work(shape, *np.ones(len(sizes)))
-            if len(corrections) != ones.corrections:
-                raise ValueError(f"{name} has {len(corrections)} terms, not {ones.corrections}")
+            if (given := len(correction(shape, correction.precisions[0]))) != wanted:
+                raise ValueError(f"{name} has {given} terms, not {wanted}")
     numbers += [pack.spec.flops_per_s["bf16"], pack.spec.hbm_bytes_per_s, pack.spec.link_bytes_per_s]
-    if not (_finite(numbers) > 0).all():
+    if not (finite_array(numbers) > 0).all():
         raise ValueError("a rate or a time is not positive")
-    return pack
-
-
-def _correction(layers: Any, gpu: str, feature_ranges: Any, measured: Any) -> Correction:
-    ranges = tuple(Range(*each) for each in measured)
-    return Correction(tuple(map(_finite, layers)), gpu, tuple(map(tuple, feature_ranges)), ranges)
-
-
-def _collective(
-    kind: str, gpu: str, gpu_counts: Any, measured_hops: Any, link_bytes: Any, borrowed_from: Any = None
-) -> Collective:
-    curves = tuple(Curve(_finite(curve["weights"]), curve["knots"]) for curve in link_bytes)
-    return Collective(
-        kind, gpu, tuple(gpu_counts), _finite(measured_hops), curves, borrowed_from and tuple(borrowed_from)
-    )
-
-
-def _finite(numbers: Any) -> Any:
-    return np.asarray_chkfinite(numbers, dtype=float)

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from jaxsim.costs.monotone import Basis, Sizes, join
-
-Times = Float[Any, "*rows"]  # A NumPy array, or a JAX array if anything that went into it was one.
+from jaxsim.arrays import same_rank
+from jaxsim.costs.monotone import Basis, Seconds, Sizes, join
 
 
 class Work(NamedTuple):
@@ -31,10 +30,11 @@ class Work(NamedTuple):
         """How many numbers `time_s` takes: one a term, and the sharpness of the roofline's ridge."""
         return sum(basis.shape[-1] for basis in self) + 1
 
-    def time_s(self, corrections: Float[Any, "*#rows corrections"], hbm_bytes_per_s: Any, flops_per_s: Any) -> Times:
+    def time_s(self, corrections: Float[Any, "*#rows corrections"], hbm_bytes_per_s: Any, flops_per_s: Any) -> Seconds:
         """Never below the roofline, and never falling as a size grows, whatever the log `corrections`."""
+        corrections, *bases = same_rank(corrections, *self)
         sums, start = [], 0
-        for basis in self:
+        for basis in bases:
             factors = np.e ** corrections[..., start : start + basis.shape[-1]]
             # The first factor is common to the others, so a term that no row reached follows its neighbours.
             sums.append((basis[..., 0], factors[..., 0], (factors[..., 1:] * basis[..., 1:]).sum(axis=-1)))
@@ -45,7 +45,7 @@ class Work(NamedTuple):
         return launch_s + _overlap([serial_s, moved / hbm_bytes_per_s, multiplied / flops_per_s], sharpness)
 
 
-def _overlap(parts_s: list[Times], sharpness: Any) -> Times:
+def _overlap(parts_s: list[Seconds], sharpness: Any) -> Seconds:
     """A norm between the sum, at a sharpness of 1, and the largest."""
     parts_s = [part_s + 1e-20 for part_s in parts_s]  # No work must not give 0/0.
     sum_s = sum(parts_s)

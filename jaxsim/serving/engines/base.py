@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import jaxsim
+from jaxsim.errors import InputError
 from jaxsim.serving.engines.launch import LaunchLine
 from jaxsim.serving.scheduler import Scheduler
 from jaxsim.serving.settings import fields_stored_in
 from jaxsim.settings import ServingConfig
-from jaxsim.specs import Gpu, ModelShape, Parallelism
+from jaxsim.specs import Gpu, Model, Parallelism
+from jaxsim.step import KernelChoices
 
 
 class StepLimits(NamedTuple):
@@ -29,10 +31,12 @@ class Engine(ABC):
     Attributes:
         name: The engine, as messages spell it.
         version: The release whose behaviour this is.
+        kernels: The kernels that it chooses on each family of GPUs.
     """
 
     name: ClassVar[str]
     version: ClassVar[str]
+    kernels: ClassVar[KernelChoices]
 
     @abstractmethod
     def defaults(self) -> dict[str, Any]:
@@ -46,7 +50,7 @@ class Engine(ABC):
         """The limits that it takes on this GPU if none are given."""
 
     @abstractmethod
-    def scheduler(self, config: ServingConfig, model: ModelShape, gpu: Gpu, parallelism: Parallelism) -> Scheduler:
+    def scheduler(self, config: ServingConfig, model: Model, gpu: Gpu, parallelism: Parallelism) -> Scheduler:
         """The scheduler that it starts with, with every limit worked out and the KV cache sized.
 
         Args:
@@ -60,7 +64,7 @@ class Engine(ABC):
         """
 
     @abstractmethod
-    def check_length(self, scheduler: Scheduler, model: ModelShape, gpu: Gpu, parallelism: Parallelism) -> None:
+    def check_length(self, scheduler: Scheduler, model: Model, gpu: Gpu, parallelism: Parallelism) -> None:
         """Refuse a scheduler whose `max_model_len` is past the model's, or is more than its KV cache holds."""
 
     @abstractmethod
@@ -84,13 +88,18 @@ class Engine(ABC):
 
 
 def scheduler_with(
-    config: ServingConfig, model: ModelShape, limits: StepLimits, max_model_len: int, num_gpu_blocks: int
+    config: ServingConfig, model: Model, limits: StepLimits, max_model_len: int, num_gpu_blocks: int
 ) -> Scheduler:
     """A scheduler with the sizes that an engine worked out, and with every other setting that is stored in it."""
+    if model.state_bytes() and config.cache.enable_prefix_caching:
+        raise InputError(
+            f"{model.name} has recurrent layers, whose states are not modelled in the prefix cache. "
+            "Give --no-enable-prefix-caching."
+        )
     sizes = {**limits._asdict(), "max_model_len": max_model_len, "num_gpu_blocks": num_gpu_blocks}
     return Scheduler(
         **fields_stored_in("scheduler", config) | sizes,
         sliding_window=model.sliding_window,
         sliding_layers=model.sliding_layers,
-        full_layers=model.layers - model.sliding_layers,
+        full_layers=model.full_attention_layers,
     )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jaxsim
 from jaxsim.serving.settings import place_of, value_at
 from jaxsim.settings import SERVING_SETTINGS
-from jaxsim.specs import Gpu, ModelShape, Parallelism, load_model
+from jaxsim.specs import Gpu, Model, Parallelism, load_model
 from jaxsim.specs.builtin_models import hub_id
 
 _PUBLISHERS_WITH_OWN_CODE = ("moonshotai/", "MiniMaxAI/")
@@ -64,7 +64,7 @@ class Checkpoint(NamedTuple):
         return self.word.startswith(_PUBLISHERS_WITH_OWN_CODE)
 
 
-def checkpoint_for(model: ModelShape, source: str | Path | ModelShape, convertible: tuple[str, ...]) -> Checkpoint:
+def checkpoint_for(model: Model, source: str | Path | Model, convertible: tuple[str, ...]) -> Checkpoint:
     """Find weights in the precision that was simulated.
 
     Args:
@@ -72,11 +72,11 @@ def checkpoint_for(model: ModelShape, source: str | Path | ModelShape, convertib
         source: The `model` setting that it came from.
         convertible: The precisions to which the engine can convert 16-bit weights.
     """
-    stored = source if isinstance(source, ModelShape) else load_model(source)
+    stored = load_model(source)
     name = _loadable_name(source)
     if name and model.quantized(kv_cache_dtype="bf16") == stored.quantized(kv_cache_dtype="bf16"):
         return Checkpoint(shlex.quote(name))
-    precision = model.expert_precision if model.experts else model.precision
+    precision = model.main_precision
     if name and model.precisions == {precision}:
         if name == hub_id(name.rpartition("/")[2]) and (published := _PUBLISHED.get((model.name, precision))):
             return Checkpoint(published, has_known_cache=False)
@@ -92,7 +92,7 @@ def checkpoint_for(model: ModelShape, source: str | Path | ModelShape, convertib
     return Checkpoint(f'"${{{variable}:?}}"', note=note, has_known_cache=False)
 
 
-def _loadable_name(source: str | Path | ModelShape) -> str | None:
+def _loadable_name(source: str | Path | Model) -> str | None:
     """The folder or Hugging Face id from which an engine can load this model, if there is one."""
     if not isinstance(source, Path):
         name = hub_id(source if isinstance(source, str) else source.name)

@@ -12,10 +12,12 @@ import jaxsim
 from jaxsim.errors import InputError
 from jaxsim.serving.engines.base import Engine, StepLimits, scheduler_with
 from jaxsim.serving.engines.launch import Checkpoint, LaunchLine, checkpoint_for, hosts_for, settings_to_pass
+from jaxsim.serving.engines.vllm_kernels import VllmKernels
 from jaxsim.serving.scheduler import Scheduler
 from jaxsim.settings import ServingConfig
-from jaxsim.specs import Gpu, ModelShape, Parallelism, Precision, kv_blocks
+from jaxsim.specs import Gpu, Model, Parallelism, Precision, kv_blocks
 from jaxsim.specs.memory import sequence_blocks
+from jaxsim.specs.operators import Attention, Gemm
 from jaxsim.specs.parallelism import GATHERING, HIGH_THROUGHPUT, LOW_LATENCY
 from jaxsim.specs.units import GIB
 
@@ -37,6 +39,7 @@ class Vllm(Engine):
 
     name = "vLLM"
     version = "0.19"
+    kernels = VllmKernels()
 
     def defaults(self) -> dict[str, Any]:
         return {"scheduling_policy": "fcfs"}
@@ -46,7 +49,7 @@ class Vllm(Engine):
             return StepLimits(max_num_batched_tokens=8192, max_num_seqs=1024)
         return StepLimits(max_num_batched_tokens=2048, max_num_seqs=256)
 
-    def scheduler(self, config: ServingConfig, model: ModelShape, gpu: Gpu, parallelism: Parallelism) -> Scheduler:
+    def scheduler(self, config: ServingConfig, model: Model, gpu: Gpu, parallelism: Parallelism) -> Scheduler:
         cache, given_length = config.cache, config.model.max_model_len
         limits_at = functools.partial(self._step_limits, config, gpu)
         length = given_length or model.max_model_len
@@ -82,7 +85,7 @@ class Vllm(Engine):
             return dataclasses.replace(scheduler, enforce_eager=True)
         return scheduler
 
-    def check_length(self, scheduler: Scheduler, model: ModelShape, gpu: Gpu, parallelism: Parallelism) -> None:
+    def check_length(self, scheduler: Scheduler, model: Model, gpu: Gpu, parallelism: Parallelism) -> None:
         length, budget = int(scheduler.max_model_len), int(scheduler.max_num_batched_tokens)
         _check_model_length(model, length)
 
@@ -137,20 +140,18 @@ class Vllm(Engine):
         return StepLimits(budget, given.max_num_seqs or min(seqs, budget))
 
 
-def _blocks_demanded(
-    scheduler: Scheduler, model: ModelShape, parallelism: Parallelism, length: int, budget: int
-) -> int:
+def _blocks_demanded(scheduler: Scheduler, model: Model, parallelism: Parallelism, length: int, budget: int) -> int:
     """The KV blocks that start-up demands for one sequence of `length`, with steps of up to `budget` tokens."""
     steps_in_flight = parallelism.pipeline + scheduler.async_scheduling
     return sequence_blocks(model, length, scheduler.block_size, steps_in_flight * budget)
 
 
-def _check_model_length(model: ModelShape, length: int) -> None:
+def _check_model_length(model: Model, length: int) -> None:
     if length > model.max_model_len:
         raise InputError(f"max_model_len is {length:,}, but {model.name} allows at most {model.max_model_len:,}.")
 
 
-def _too_long(model: ModelShape, gpu: Gpu, length: int, longest: int) -> InputError:
+def _too_long(model: Model, gpu: Gpu, length: int, longest: int) -> InputError:
     shorter = f"Give a --max-model-len of at most {longest:,}, or make" if longest >= _LEAST_TOKENS else "Make"
     return InputError(
         f"vLLM would not start: the KV cache of {model.name} on {gpu.name} cannot hold one sequence of {length:,} "
@@ -177,14 +178,13 @@ def _unsupported_settings(pool: "jaxsim.Deployment") -> Iterator[str]:
 def _cut_scales(pool: "jaxsim.Deployment") -> Iterator[str]:
     """The matrices whose slice on one GPU cuts a group of quantised weights that share a scale."""
     model, parallelism = pool.model, pool.shard.parallelism
-    matrices = model.attention_matrices(parallelism.tensor) | model.mlp_matrices(parallelism.tensor)
     slices = [
-        (name, matrix.inputs, matrix.precision, "Choose a smaller --tensor-parallel-size")
-        for name, matrix in matrices.items()
-        if parallelism.tensor > 1 and ("down_proj" in name or "o_proj" in name)
+        (gemm.name, gemm.shape.k, gemm.shape.precision, "Choose a smaller --tensor-parallel-size")
+        for gemm in model.operators_of(Gemm, parallelism.tensor)
+        if parallelism.tensor > 1 and gemm.is_row_parallel
     ]
     if model.experts and parallelism.expert_slices > 1:
-        width = model.intermediate_size // parallelism.expert_slices
+        width = model.expert_size // parallelism.expert_slices
         slices.append(("an expert", width, model.expert_precision, "Add --enable-expert-parallel, or use fewer GPUs"))
     for name, width, precision, remedy in slices:
         if width % (group := _SCALE_GROUPS.get(precision, 1)):
@@ -257,6 +257,6 @@ def _shared_attention_backend(pools: Sequence["jaxsim.Deployment"]) -> str | Non
     if len({pool.hardware.source.spec.family for pool in pools}) == 1:
         return None
     model = pools[-1].model
-    if model.kv_lora_rank:
+    if model.has_latent_attention:
         return "TRITON_MLA"
-    return "TRITON_ATTN" if model.attention_sinks else "FLASHINFER"
+    return "TRITON_ATTN" if any(each.has_sinks for each in model.operators_of(Attention)) else "FLASHINFER"

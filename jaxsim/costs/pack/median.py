@@ -1,4 +1,4 @@
-"""A stand-in for a GPU whose family has no pack."""
+"""The pack of a GPU that has none of its own: the median of all the built-in ones."""
 
 import dataclasses
 import functools
@@ -6,11 +6,15 @@ from collections.abc import Callable, Collection
 
 from jaxtyping import ArrayLike
 
-from jaxsim.costs.numbers import library, stack
-from jaxsim.costs.pack import PACK_FAMILIES, AttentionShape, GpuPack, MlaShape, SpecSheet, load_pack, nearest_pack
-from jaxsim.costs.pack.shape import Shape
-from jaxsim.costs.pack.work import Times
-from jaxsim.specs.gpu import FASTEST_PCIE_BYTES_PER_S
+from jaxsim.arrays import library, stack
+from jaxsim.costs.monotone import Seconds
+from jaxsim.costs.pack.pack import GpuPack
+from jaxsim.costs.pack.shipped import PACK_FAMILIES, load_pack, nearest_pack, spec_sheet
+from jaxsim.costs.pack.spec_sheet import SpecSheet
+from jaxsim.specs.gpu import FASTEST_PCIE_BYTES_PER_S, Gpu
+from jaxsim.specs.operators import AttentionShape, MlaShape, Shape
+
+_PCIE_PACK = "l40s"  # For the collectives of a GPU without a spec sheet, whose link is taken as PCIe 4.0.
 
 
 class MedianPack(GpuPack):
@@ -23,14 +27,14 @@ class MedianPack(GpuPack):
 
     members: tuple[GpuPack, ...]
 
-    def time_s(self, operator: str, shape: Shape, *sizes: ArrayLike) -> Times:
+    def time_s(self, operator: str, shape: Shape, *sizes: ArrayLike) -> Seconds:
         return self.over_members(operator, shape, lambda pack: pack.time_s(operator, shape, *sizes))
 
-    def decode_coefficients(self, shape: AttentionShape | MlaShape, decodes: ArrayLike) -> Times:
+    def decode_coefficients(self, shape: AttentionShape | MlaShape, decodes: ArrayLike) -> Seconds:
         operator = "mla_decode" if isinstance(shape, MlaShape) else "decode"
         return self.over_members(operator, shape, lambda pack: pack.decode_coefficients(shape, decodes))
 
-    def over_members(self, operator: str, shape: Shape, times_s: Callable[[GpuPack], Times]) -> Times:
+    def over_members(self, operator: str, shape: Shape, times_s: Callable[[GpuPack], Seconds]) -> Seconds:
         if self.kernel(operator, shape)[0].gpu not in PACK_FAMILIES:
             return times_s(self.alone())
         each_s = stack([times_s(member.scaled_to(self.spec)) for member in self.members])
@@ -41,8 +45,15 @@ class MedianPack(GpuPack):
         return GpuPack(self.spec, self.corrections, self.collectives, self.record)
 
 
+def pack_of(gpu: Gpu) -> GpuPack:
+    """The built-in pack that `gpu` names, or else the median of all. It is not yet scaled to the GPU."""
+    if gpu.pack or gpu.name in PACK_FAMILIES:
+        return load_pack(gpu.pack or gpu.name)
+    return median_pack(spec_sheet(gpu)) if gpu.has_spec_sheet else load_pack(_PCIE_PACK)
+
+
 def median_pack(spec: SpecSheet, excluding: Collection[str] = ()) -> MedianPack:
-    """Of the built-in packs outside the families in `excluding`, not yet scaled to `spec`."""
+    """The median of the built-in packs outside the families in `excluding`, not yet scaled to `spec`."""
     names = tuple(name for name, family in PACK_FAMILIES.items() if family not in excluding)
     # What collectives reach of a link's rating is far less on PCIe than on NVLink.
     other_links = [name for name in names if _is_on_pcie(load_pack(name).spec) != _is_on_pcie(spec)]

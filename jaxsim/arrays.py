@@ -1,4 +1,4 @@
-"""The numbers in a pytree."""
+"""Arrays that stay in NumPy, which compiles nothing, unless JAX traces them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,10 +19,16 @@ def library(*values: Any) -> Any:
 
 
 def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
-    """They are broadcast first, and stay on the host if they all are there."""
+    """Broadcast and stack, in NumPy if none is a JAX array."""
     numbers = library(arrays)
     return numbers.stack(numbers.broadcast_arrays(*arrays), axis=axis)
 
 
 def is_traced(*values: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def same_rank(*arrays: Any) -> list[Any]:
+    """The arrays with leading axes of length 1 added, so that they broadcast without any promotion of rank."""
+    rank = max(map(np.ndim, arrays))
+    return [library(array).expand_dims(array, tuple(range(rank - np.ndim(array)))) for array in arrays]

@@ -1,0 +1,158 @@
+"""Times from the GPU's pack, which knows GEMMs, attention and experts of any shape."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxsim.costs.derived import Decodes, UnequalDecodes
+from jaxsim.costs.monotone import Seconds, Sizes
+from jaxsim.costs.pack import OPERATORS, PACK_FAMILIES, GpuPack, load_pack
+from jaxsim.costs.pack.correction import Correction
+from jaxsim.specs.operators import (
+    Attention,
+    AttentionShape,
+    Gemm,
+    GemmShape,
+    MlaShape,
+    MoeShape,
+    Operator,
+    RoutedExperts,
+)
+from jaxsim.specs.parallelism import GATHERING
+from jaxsim.step.experts import busiest_visits, dispatch_rounds, load_excess
+from jaxsim.step.kernel_choices import KernelChoices, StandIn
+from jaxsim.step.shard import Shard
+from jaxsim.step.sources.base import CostSource, OperatorCost, Prefill, part_of
+
+
+class PackSource(CostSource):
+    """The pack, scaled to the shard's GPU, with the kernels that the engine chooses."""
+
+    name = "pack"
+
+    def __init__(self, shard: Shard) -> None:
+        super().__init__(shard)
+        self._pack = shard.hardware.pack
+
+    def costs(self, operators: Mapping[Operator, int]) -> list[OperatorCost]:
+        gemms = [self._gemm(each, count) for each, count in operators.items() if isinstance(each, Gemm)]
+        routed = [self._experts(each, count) for each, count in operators.items() if isinstance(each, RoutedExperts)]
+        return gemms + routed
+
+    def prefill(self, attention: Attention) -> Prefill:
+        return _PackPrefill(self._pack, attention.shape)
+
+    def decode(self, attention: Attention) -> Decodes:
+        shape, equal = attention.shape, _PackDecodes(self._pack, attention.shape)
+        runs_version_2 = self.shard.choices.runs_flash_attention_2(self._pack.spec.family, attention)
+        if runs_version_2 and isinstance(shape, AttentionShape) and not shape.window:
+            return UnequalDecodes(equal, shape.kv_heads, self.shard.hardware.terms)
+        return equal
+
+    def _gemm(self, gemm: Gemm, count: int) -> OperatorCost:
+        pack, choices = self._pack, self.shard.choices
+        return OperatorCost(
+            part_of(gemm),
+            [gemm],
+            lambda tokens: count * served_s(pack, choices, gemm.shape, tokens),
+            self.name,
+            lambda tokens: _served_notes(pack, choices, gemm.shape, tokens),
+        )
+
+    def _experts(self, routed: RoutedExperts, count: int) -> OperatorCost:
+        pack, choices, shape = self._pack, self.shard.choices, self._split(routed.shape)
+
+        def time_s(group_tokens: Sizes) -> Seconds:
+            rounds = dispatch_rounds(self.shard.parallelism, choices, group_tokens)
+            return count * rounds * served_s(pack, choices, shape, self._round_tokens(group_tokens))
+
+        def notes(group_tokens: int) -> list[str]:
+            return _served_notes(pack, choices, shape, int(self._round_tokens(np.array(group_tokens))))
+
+        return OperatorCost(self.experts_part, [routed], time_s, self.name, notes)
+
+    def _split(self, whole: MoeShape) -> MoeShape:
+        """The experts as the fullest GPU has them."""
+        parallelism = self.shard.parallelism
+        local = parallelism.local_experts(self.shard.model)
+        if parallelism.all2all_backend != GATHERING:
+            # A pack's expert-parallel rows handle every token of the group. Here a GPU sees only the visits to its own.
+            return dataclasses.replace(whole, experts=local, experts_per_token=1, skew=0)
+        shape = dataclasses.replace(whole, tp=parallelism.expert_slices, ep=-(-whole.experts // local))
+        return shape if parallelism.expert_skew is None else dataclasses.replace(shape, skew=0)
+
+    def _round_tokens(self, group_tokens: Sizes) -> Sizes:
+        """The tokens at which to read that shape, in each round of dispatch."""
+        model, parallelism = self.shard.model, self.shard.parallelism
+        tokens = group_tokens / dispatch_rounds(parallelism, self.shard.choices, group_tokens)
+        if parallelism.all2all_backend != GATHERING:
+            return busiest_visits(model, parallelism, tokens)
+        # A pack's rows are the busiest GPU's already, under the profiler's routing. Only balanced rows need the excess.
+        return tokens if parallelism.expert_skew is None else tokens * load_excess(model, parallelism, tokens)
+
+
+class _PackPrefill(NamedTuple):
+    pack: GpuPack
+    shape: AttentionShape | MlaShape
+
+    def __call__(self, tokens: Sizes, cached: Sizes, /) -> Seconds:
+        return self.pack.prefill_s(self.shape, tokens, cached)
+
+    @property
+    def launch_s(self) -> Seconds:
+        return self.pack.prefill_s(self.shape, 0)
+
+
+class _PackDecodes(NamedTuple):
+    pack: GpuPack
+    shape: AttentionShape | MlaShape
+
+    def coefficients(self, decodes: Sizes) -> Seconds:
+        return self.pack.decode_coefficients(self.shape, decodes)
+
+
+def served_s(pack: GpuPack, choices: KernelChoices, shape: GemmShape | MoeShape, tokens: Sizes) -> Seconds:
+    """`pack.gemm_s` or `pack.moe_s`, for the kernel that the engine chooses."""
+    operator = _operator(shape)
+
+    def time_s(pack: GpuPack) -> Seconds:
+        if (found := _stand_in(pack, choices, shape)) is None:
+            return pack.time_s(operator, shape, tokens)
+        (stand_in, correction), rates = found, pack.spec.flops_per_s
+        work = OPERATORS[operator].work(shape, np.asarray(tokens, float))
+        flops_per_s = rates.get(stand_in.arithmetic, rates["bf16"])
+        return work.time_s(correction(shape, stand_in.precision), pack.spec.hbm_bytes_per_s, flops_per_s)
+
+    return pack.over_members(operator, shape, time_s)
+
+
+def _served_notes(pack: GpuPack, choices: KernelChoices, shape: GemmShape | MoeShape, tokens: int) -> list[str]:
+    sizes = {"tokens": tokens} if tokens else {}
+    if (found := _stand_in(pack, choices, shape)) is None:
+        return pack.notes(shape, **sizes)
+    (stand_in, correction), subject = found, f"{shape.precision} {OPERATORS[_operator(shape)].title}"
+    notes = []
+    if (stand_in.precision, correction.gpu) != (shape.precision, pack.spec.name):
+        notes.append(
+            f"{subject} runs on {stand_in.backend}; it is scaled by roofline from {stand_in.precision} on "
+            f"{correction.gpu}, which is the nearest that was timed."
+        )
+    if outside := correction.outside(stand_in.precision, shape.dimensions() | sizes):
+        notes.append(f"{subject} is extrapolated to {' and '.join(outside)}.")
+    return notes
+
+
+def _operator(shape: GemmShape | MoeShape) -> str:
+    return "moe" if isinstance(shape, MoeShape) else "gemm"
+
+
+def _stand_in(pack: GpuPack, choices: KernelChoices, shape: GemmShape | MoeShape) -> tuple[StandIn, Correction] | None:
+    operator = _operator(shape)
+    own, _ = pack.kernel(operator, shape)
+    # Users' own measurements are of the backend that they run.
+    if own.gpu not in PACK_FAMILIES or own.measured != load_pack(own.gpu).corrections[operator][0].measured:
+        return None
+    stand_in = choices.stand_in(PACK_FAMILIES[own.gpu], frozenset(pack.spec.flops_per_s), shape)
+    return stand_in and (stand_in, load_pack(stand_in.gpu or own.gpu).corrections[operator][0])
