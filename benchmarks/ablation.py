@@ -14,9 +14,9 @@ from fit_accuracy import per_model_profiles, print_table
 from sklearn.ensemble import RandomForestRegressor
 
 from jaxsim.fit import read_profile
-from jaxsim.fit.gate import has_enough_contexts, prefill_predictor
 from jaxsim.fit.holdout import Predictor, affordable_folds, held_out_errors
-from jaxsim.fit.measurements import Measurements
+from jaxsim.fit.kernels.gate import has_enough_contexts, prefill_predictor
+from jaxsim.fit.profiles.base import Measurements
 
 DEGREES = (1, 2, 4)
 NAMES = ("A: forest, all unmixed rows", "B: forest, single requests", "C: reference form", "D: default")

@@ -16,7 +16,7 @@ from fit_accuracy import print_table
 from jaxsim.costs import Provenance
 from jaxsim.costs.pack.collective import ring_share
 from jaxsim.fit import fit_profile
-from jaxsim.fit.nccl_tests import read_nccl_tests
+from jaxsim.fit.profiles.nccl_tests import read_nccl_tests
 from jaxsim.topology import COLLECTIVE_KINDS, Fabric, Group, Link, collective_s, make_fabric, send_s
 
 ONE_NODE, ONE_GPU_A_NODE = "h100_1node_8gpu.txt", "h100_10node_1gpu.txt"

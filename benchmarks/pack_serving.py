@@ -15,7 +15,7 @@ from serving_accuracy import errors_percent
 from jaxsim.costs import Calibration, DerivedTerms, KernelCosts
 from jaxsim.costs.pack import PACK_FAMILIES, nearest_pack, spec_sheet
 from jaxsim.costs.pack.median import median_pack
-from jaxsim.fit.derived import fit_derived_terms, profile_ratios
+from jaxsim.fit.kernels.derived import fit_derived_terms, profile_ratios
 from jaxsim.serving.engines import DEFAULT_ENGINE
 from jaxsim.specs import Parallelism, load_gpu, load_model
 from jaxsim.step import Hardware, Shard, hardware_of, step_cost, uniform_batch

@@ -2,12 +2,12 @@
 
 from .calibration import Calibrated as Calibrated
 from .calibration import calibrate as calibrate
-from .gate import Gate as Gate
-from .gate import profile_gate as profile_gate
-from .measurements import Profile as Profile
-from .profile import fit_costs as fit_costs
-from .profile import fit_profile as fit_profile
-from .sources import read_profile as read_profile
+from .kernels.costs import fit_costs as fit_costs
+from .kernels.costs import fit_profile as fit_profile
+from .kernels.gate import Gate as Gate
+from .kernels.gate import profile_gate as profile_gate
+from .profiles.base import Profile as Profile
+from .profiles.read import read_profile as read_profile
 from .validation import Validation as Validation
 from .validation import validate as validate
 from .validation.verdicts import Verdict as Verdict

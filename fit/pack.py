@@ -11,8 +11,8 @@ import typer
 from jaxsim.costs.pack import BUILTIN_PACK_FOLDER, Collective, GpuPack, save_pack
 from jaxsim.fit.kernels.collectives import fit_collective
 from jaxsim.fit.kernels.pack import fit_pack
-from jaxsim.fit.measurements import ReadSettings
 from jaxsim.fit.profiles.aiconfigurator import AiConfigurator, parquet_files
+from jaxsim.fit.profiles.base import ReadSettings
 from jaxsim.fit.profiles.usable import usable_rows
 from jaxsim.specs import Gpu, load_gpu
 

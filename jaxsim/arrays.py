@@ -25,6 +25,7 @@ def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
 
 
 def is_traced(*values: Any) -> bool:
+    """Whether a JAX transformation hides the value of any of them."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
@@ -32,3 +33,8 @@ def same_rank(*arrays: Any) -> list[Any]:
     """The arrays with leading axes of length 1 added, so that they broadcast without any promotion of rank."""
     rank = max(map(np.ndim, arrays))
     return [library(array).expand_dims(array, tuple(range(rank - np.ndim(array)))) for array in arrays]
+
+
+def next_power_of_two(size: int) -> int:
+    """The least power of two that is at least `size`. Capacities are rounded so, since each new one is compiled."""
+    return 1 << max(size - 1, 0).bit_length()

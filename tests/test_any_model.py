@@ -15,7 +15,7 @@ from jaxsim.cli.simulate import simulate
 from jaxsim.cli.step import step
 from jaxsim.costs import KernelCosts, builtin_costs
 from jaxsim.costs.servers import server_fit
-from jaxsim.serving.launch_rules import launch_refusal
+from jaxsim.serving.disaggregation import launch_refusal
 from jaxsim.serving.sensitivity import inputs_of, scaled
 from jaxsim.specs import BUILTIN_GPUS, BUILTIN_MODELS, Gpu, load_gpu, load_model
 from jaxsim.step import uniform_batch

@@ -8,9 +8,9 @@ from upstream_rules import broken_in_megatron, broken_in_vllm, options
 
 import jaxsim
 from jaxsim.search import Evaluator
+from jaxsim.search.command import serving_commands
 from jaxsim.search.megatron_command import megatron_command
-from jaxsim.search.vllm_command import vllm_commands
-from jaxsim.serving.launch_rules import launch_refusal
+from jaxsim.serving.disaggregation import launch_refusal
 from jaxsim.specs import BUILTIN_GPUS, BUILTIN_MODELS
 from jaxsim.specs.parallelism import ALL2ALL_BACKENDS
 from jaxsim.training import Layout, valid_layouts
@@ -21,7 +21,7 @@ LOAD = {"num_prompts": 8, "input_len": 8, "output_len": 8}
 
 def vllm(**settings):
     study = jaxsim.Study(**settings, **LOAD)
-    return vllm_commands(Evaluator(study).build({})[0], study.settings({}))
+    return serving_commands(Evaluator(study).build({})[0], study.settings({}))
 
 
 def test_vllm_gets_the_settings_that_were_simulated():
@@ -120,7 +120,7 @@ def test_500_serving_lines_pass_vllms_rules_and_those_held_back_mostly_break_one
             continue
         rules = [
             (rule, command.line)
-            for command, pool in zip(vllm_commands(deployment, study.settings({})), deployment.pools, strict=True)
+            for command, pool in zip(serving_commands(deployment, study.settings({})), deployment.pools, strict=True)
             for rule in broken_in_vllm(command.line, pool.model, pool.hardware.gpu, pool.scheduler.num_gpu_blocks)
         ]
         if launch_refusal(deployment):

@@ -239,7 +239,7 @@ def test_every_optax_fit_of_a_real_profile_reaches_the_least_squares_optimum(sha
         return fitted
 
     monkeypatch.setattr(operators, "fit_weights", compared)
-    monkeypatch.setattr("jaxsim.fit.profile.cross_validate", lambda *_: {})
+    monkeypatch.setattr("jaxsim.fit.kernels.costs.cross_validate", lambda *_: {})
     fit_profile(shared_data / "profiles" / "llmservingsim" / "rtxpro6000-qwen3-30b-a3b")
     assert len(excess) > 10
     assert max(excess) < 1e-4

@@ -5,7 +5,7 @@ import pytest
 import synthetic_frontier as files
 
 from jaxsim.fit import profile_gate, read_profile
-from jaxsim.fit.gate import shape_checks
+from jaxsim.fit.kernels.gate import shape_checks
 
 MEDIAN = "time_stats.attn_prefill.median"
 

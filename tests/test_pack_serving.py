@@ -9,7 +9,7 @@ import pytest
 
 from jaxsim.costs import builtin_terms
 from jaxsim.costs.pack import PACK_FAMILIES
-from jaxsim.fit.derived import profile_ratios
+from jaxsim.fit.kernels.derived import profile_ratios
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "pack_serving.py"))
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import jaxsim
-from jaxsim.serving.launch_rules import launch_refusal
+from jaxsim.serving.disaggregation import launch_refusal
 from jaxsim.specs import BUILTIN_GPUS, BUILTIN_MODELS, load_model
 from jaxsim.specs.precision import ARITHMETIC
 from jaxsim.step import uniform_batch

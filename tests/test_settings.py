@@ -20,13 +20,13 @@ import jaxsim
 from jaxsim.cli import app
 from jaxsim.fit.readers import read_observations
 from jaxsim.search import Evaluator
-from jaxsim.search.vllm_command import vllm_commands
+from jaxsim.search.command import serving_commands
 from jaxsim.serving import build, deployment_of
+from jaxsim.serving.disaggregation import launch_refusal
 from jaxsim.serving.engines import LaunchLine, StepLimits, Vllm
-from jaxsim.serving.launch_rules import launch_refusal
 from jaxsim.serving.load import workload_of
+from jaxsim.serving.replacing import place_of, value_at
 from jaxsim.serving.schedulers import POLICIES, Fcfs
-from jaxsim.serving.settings import place_of, value_at
 from jaxsim.settings import LOAD_SETTINGS, SERVING_SETTINGS
 from jaxsim.topology import Prices
 
@@ -100,7 +100,7 @@ def from_command_line():
 def design(**settings):
     study = jaxsim.Study(**settings, **LOAD)
     deployment = Evaluator(study).build({})[0]
-    return deployment, vllm_commands(deployment, study.settings({}))[0].line
+    return deployment, serving_commands(deployment, study.settings({}))[0].line
 
 
 @pytest.mark.parametrize("name", TYPED)
@@ -209,7 +209,7 @@ from jaxsim.cli import app
 from jaxsim.fit.readers import read_observations
 from jaxsim.fit.readers import read_observations
 from jaxsim.search import Evaluator
-from jaxsim.search.vllm_command import vllm_commands
+from jaxsim.search.command import serving_commands
 
 base = {"model": "Qwen3-8B", "gpu": "h100"}
 assert "toy_interval: Tokens in a chunk. By default 1." in jaxsim.deploy.__doc__
@@ -232,7 +232,7 @@ assert jaxsim.deploy(**read_observations("table.csv")[0].settings).scheduler.toy
 study = jaxsim.Study(**base, toy_interval=[6, 7], num_prompts=8, input_len=8, output_len=8)
 deployment = Evaluator(study).build({"toy_interval": 7})[0]
 assert deployment.scheduler.toy_interval == 7
-assert "--toy-interval 7" in vllm_commands(deployment, study.settings({"toy_interval": 7}))[0].line
+assert "--toy-interval 7" in serving_commands(deployment, study.settings({"toy_interval": 7}))[0].line
 """
 
 

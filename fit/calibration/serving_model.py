@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from jaxsim.arrays import next_power_of_two
 from jaxsim.fit.calibration.solver import Estimate, Model, Noise, Rows, Slopes
 from jaxsim.fit.calibration.targets import SUMMARY_NOISE, Latencies, Outputs, targets_of
 from jaxsim.fit.calibration.terms import Changes, Term, changed, fields_of, reach, usual_spread
@@ -138,7 +139,7 @@ def _outputs_and_slopes(
     # Padded here, so that one program serves runs of any length in a size bucket.
     padded = jax.device_get(padded_in_send_order(workload, with_prefixes=True))
     padded = dataclasses.replace(padded, arrival_s=np.maximum.accumulate(padded.arrival_s))
-    log_rows = max(_LEAST_LOG_ROWS, 1 << int(result.log_rows).bit_length())
+    log_rows = max(_LEAST_LOG_ROWS, next_power_of_two(int(result.log_rows) + 1))
     program = _QUICKLY_COMPILED if is_small_job else _OPTIMISED
     summary, *times_s = jax.device_get(program(cluster, tangents, padded, log_rows=log_rows))
     place = np.arange(len(workload)) if workload.send_order is None else np.argsort(workload.send_order)

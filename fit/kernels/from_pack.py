@@ -6,7 +6,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxsim.fit.kernels.operators import attention_work, spans_contexts
-from jaxsim.fit.measurements import Family, Measurements
+from jaxsim.fit.profiles.base import Family, Measurements
 from jaxsim.specs.operators import DENSE_LAYERS, EMBEDDING, MOE
 from jaxsim.step import Shard
 from jaxsim.step.sources import operator_costs

@@ -21,7 +21,7 @@ from jaxsim.fit.kernels.operators import (
     has_unequal_contexts,
     spans_contexts,
 )
-from jaxsim.fit.measurements import SIZES, Family, Measurements
+from jaxsim.fit.profiles.base import SIZES, Family, Measurements
 from jaxsim.fit.table import leave_out
 
 _FOLDS = 5

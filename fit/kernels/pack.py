@@ -14,8 +14,8 @@ from jaxsim.costs.pack.median import MedianPack
 from jaxsim.fit.holdout import Fold, Predictor, group_folds, summarise, time_errors
 from jaxsim.fit.kernels.collectives import fit_collective
 from jaxsim.fit.kernels.corrections import fit_correction
-from jaxsim.fit.measurements import ReadSettings
 from jaxsim.fit.profiles.aiconfigurator import AiConfigurator, parquet_files
+from jaxsim.fit.profiles.base import ReadSettings
 from jaxsim.fit.profiles.shapes import ByRow, by_row, shape_groups
 from jaxsim.fit.profiles.usable import PackRows, collective_operator_rows, usable_pack_rows
 from jaxsim.fit.table import empty_provenance

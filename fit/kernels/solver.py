@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxsim.arrays import next_power_of_two
 from jaxsim.costs import MonotoneCost
 
 _Cost = TypeVar("_Cost", bound=MonotoneCost)
@@ -41,7 +42,9 @@ def fit_weights(
     """
     rows, functions = basis.shape
     row_scale = np.sqrt(np.broadcast_to(importance, rows))
-    system = np.zeros((max(_LEAST_ROWS, 2 ** rows.bit_length()), (functions // _COLUMN_BUCKET + 1) * _COLUMN_BUCKET))
+    system = np.zeros(
+        (max(_LEAST_ROWS, next_power_of_two(rows + 1)), (functions // _COLUMN_BUCKET + 1) * _COLUMN_BUCKET)
+    )
     system[:rows, :functions] = basis * (row_scale / time_s)[:, None]
     system[:rows, -1] = row_scale
     weights = _descend(_column_products(system))

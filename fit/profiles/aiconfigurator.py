@@ -10,7 +10,7 @@ import pandas as pd
 
 from jaxsim.costs import Provenance
 from jaxsim.errors import InputError
-from jaxsim.fit.measurements import Reader, ReadSettings
+from jaxsim.fit.profiles.base import Reader, ReadSettings
 from jaxsim.fit.profiles.layer import MlaSizes, mla_sizes
 from jaxsim.fit.profiles.usable import OperatorRows, with_reasons
 from jaxsim.fit.table import Table

@@ -11,7 +11,7 @@ import pandas as pd
 from jaxsim.costs import Provenance
 from jaxsim.errors import InputError
 from jaxsim.fit.holdout import LEAST_SIZES
-from jaxsim.fit.measurements import CollectiveRows, KernelRows, Reader, ReadSettings, Rows, attention_rows
+from jaxsim.fit.profiles.base import CollectiveRows, KernelRows, Reader, ReadSettings, Rows, attention_rows
 from jaxsim.fit.profiles.layer import ProfiledLayer, layer_sizes
 from jaxsim.fit.profiles.usable import TOO_FAST
 from jaxsim.fit.table import S_PER_MS, Table, read_csv

@@ -11,7 +11,7 @@ import yaml
 from jaxsim.costs import Provenance
 from jaxsim.errors import InputError
 from jaxsim.files import read_text
-from jaxsim.fit.measurements import KernelRows, Reader, ReadSettings, attention_rows
+from jaxsim.fit.profiles.base import KernelRows, Reader, ReadSettings, attention_rows
 from jaxsim.fit.profiles.layer import ProfiledLayer
 from jaxsim.fit.profiles.usable import TOO_FAST
 from jaxsim.fit.table import S_PER_US, Table, read_csv

@@ -1,7 +1,7 @@
 """Event loops with in-place state, compiled by JAX."""
 
 from jaxsim.event_loop.bank import Bank
-from jaxsim.event_loop.containers import LinkedList, Mailbox, MailboxStorage, Tournament, next_power_of_two, precedes
+from jaxsim.event_loop.containers import LinkedList, Mailbox, MailboxStorage, Tournament, precedes
 from jaxsim.event_loop.launch import launch, on_accelerator, on_chosen_device
 from jaxsim.event_loop.machine import Machine, Memory, Part, Register
 from jaxsim.event_loop.scans import linear_recurrence, tabulate
@@ -19,7 +19,6 @@ __all__ = [
     "Tournament",
     "launch",
     "linear_recurrence",
-    "next_power_of_two",
     "on_accelerator",
     "on_chosen_device",
     "opaque",

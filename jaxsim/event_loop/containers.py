@@ -10,11 +10,6 @@ from jaxsim.event_loop.bank import Bank
 from jaxsim.event_loop.machine import Machine, Memory, Part, Register
 
 
-def next_power_of_two(size: int) -> int:
-    """The least power of two that is at least `size`. Capacities are rounded so, since each new one is compiled."""
-    return 1 << max(size - 1, 0).bit_length()
-
-
 class LinkedList:
     """A doubly linked list of integers below `capacity` for each copy in a bank. No integer is in two of them."""
 

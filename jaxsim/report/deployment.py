@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxsim.serving import Deployment, Disaggregated
-from jaxsim.serving.launch_rules import launch_refusal
+from jaxsim.serving.disaggregation import launch_refusal
 from jaxsim.specs import BUILTIN_GPUS
 from jaxsim.specs.parallelism import GATHERING
 from jaxsim.topology import FABRICS

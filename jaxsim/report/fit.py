@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from jaxsim.costs import Costs, KernelCosts
 from jaxsim.costs.pack import OPERATORS, GpuPack
-from jaxsim.fit.gate import MOST_PERCENT, DegreeGate, Gate
 from jaxsim.fit.holdout import LEAST_SIZES
+from jaxsim.fit.kernels.gate import MOST_PERCENT, DegreeGate, Gate
 from jaxsim.fit.kernels.operators import STRAIGHT_FROM_CONTEXT
-from jaxsim.fit.measurements import Profile
+from jaxsim.fit.profiles.base import Profile
 from jaxsim.fit.profiles.layer import layer_sizes
 from jaxsim.report.document import Block, Plot, Report, Table
 from jaxsim.report.fit_plots import plot_fit, plot_prefill

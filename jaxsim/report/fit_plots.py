@@ -10,7 +10,7 @@ from jaxsim.costs import Costs, KernelCosts
 from jaxsim.costs.pack import OPERATORS
 from jaxsim.fit.kernels.operators import attention_work, chunks_s, columns
 from jaxsim.fit.kernels.pack import predicted_s, with_projections
-from jaxsim.fit.measurements import Family, Profile
+from jaxsim.fit.profiles.base import Family, Profile
 from jaxsim.report import charts
 
 if TYPE_CHECKING:

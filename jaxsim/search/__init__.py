@@ -2,8 +2,7 @@
 
 from jaxsim.search.evaluator import Evaluator
 from jaxsim.search.goals import Bound, Objective
-from jaxsim.search.study import Study
-from jaxsim.search.study_file import read_study
+from jaxsim.search.study import Study, read_study
 from jaxsim.search.sweep_table import pareto_front, read_sweep
 from jaxsim.search.sweeping import sweep
 from jaxsim.search.variables import Choices, Range

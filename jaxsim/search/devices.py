@@ -19,6 +19,7 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 from threadpoolctl import ThreadpoolController
 
+from jaxsim.arrays import next_power_of_two
 from jaxsim.errors import InputError
 from jaxsim.event_loop.launch import batches_in_lockstep, chosen_devices, on_chosen_device
 from jaxsim.programs import KeptJit
@@ -100,7 +101,7 @@ def lanes_for(calls: int) -> int:
     """The lanes to give each device, memory allowing. An accelerator takes about as long over many as over one."""
     if not batches_in_lockstep():
         return _CPU_LANES
-    return min(1 << (-(-calls // len(chosen_devices())) - 1).bit_length(), _MOST_LANES)
+    return min(next_power_of_two(-(-calls // len(chosen_devices()))), _MOST_LANES)
 
 
 def in_batches(

@@ -12,10 +12,10 @@ from jaxsim.event_loop import on_chosen_device
 from jaxsim.search.devices import single_threaded_blas
 from jaxsim.search.results import Columns, DesignResults
 from jaxsim.search.serving_evaluator import ServingEvaluator, SimulationInputs
-from jaxsim.search.settings import SETTING_BEHIND, SETTINGS, checked_value, gpu_of
+from jaxsim.search.settings import SETTING_BEHIND, SETTINGS, checked_value
 from jaxsim.search.study import Study
 from jaxsim.search.training_evaluator import TrainingEvaluator
-from jaxsim.specs import load_model
+from jaxsim.specs import load_gpu, load_model
 
 _OVERLOADED = "It is overloaded: its queue grows without end, so it keeps its latencies only while the load is short."
 
@@ -41,7 +41,7 @@ class Evaluator:
     def __init__(self, study: Study, expected: int = 64) -> None:
         self.study = study
         # A misspelt name is a mistake in the study, and not an invalid design.
-        for name, load in ("model", load_model), ("gpu", gpu_of), ("prefill_gpu", gpu_of), ("decode_gpu", gpu_of):
+        for name, load in ("model", load_model), ("gpu", load_gpu), ("prefill_gpu", load_gpu), ("decode_gpu", load_gpu):
             for value in study.values(name):
                 if isinstance(value, str):
                     load(study.resolved(name, value))

@@ -7,6 +7,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
+from jaxsim.arrays import next_power_of_two
 from jaxsim.errors import InputError
 
 Value = TypeVar("Value")
@@ -18,7 +19,7 @@ def join_hosts(coordinator_address: str | None, num_processes: int | None, proce
     Process 0 listens at the given address alone, where JAX's default is every interface.
     """
     if coordinator_address is None or num_processes is None or process_id is None:
-        raise InputError("Give --coordinator-address, --num-processes and --process-id on_every_host.")
+        raise InputError("Give --coordinator-address, --num-processes and --process-id together.")
     host, _, port = coordinator_address.rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise InputError(f"--coordinator-address is {coordinator_address}; give HOST:PORT, such as node0:7600.")
@@ -52,7 +53,7 @@ def all_gather(make: Callable[[], bytes]) -> list[bytes]:
     except InputError as error:
         data, has_failed = str(error).encode(), True
     sizes, failures = process_allgather(np.array([len(data), has_failed])).T
-    padded_size = 1 << max(int(sizes.max()).bit_length(), 16)  # Few sizes, as each is compiled.
+    padded_size = max(next_power_of_two(int(sizes.max())), 2**16)  # Few sizes, as each is compiled.
     rows = process_allgather(np.frombuffer(data.ljust(padded_size, b"\0"), np.uint8))
     answers = [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
     if failures.any():

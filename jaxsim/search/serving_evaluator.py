@@ -16,20 +16,21 @@ from jaxsim.errors import InputError
 from jaxsim.event_loop.launch import batches_in_lockstep, chosen_devices
 from jaxsim.search.devices import cores, in_batches, lanes_for
 from jaxsim.search.results import Columns, DesignResults
-from jaxsim.search.settings import LOAD, SETTINGS, SPEC, Settings, check_spec, flag, gpu_of, spec_fields
+from jaxsim.search.settings import LOAD, SETTINGS, SPEC, Settings, check_spec, flag, spec_fields
 from jaxsim.search.study import Study
 from jaxsim.serving import Deployment, Disaggregated, Failure, serve
 from jaxsim.serving.capacity import capacity_of, check_open_loop
 from jaxsim.serving.cluster import Cluster
+from jaxsim.serving.disaggregation import launch_refusal
 from jaxsim.serving.flags import pool_of, pooled
-from jaxsim.serving.launch_rules import launch_refusal
 from jaxsim.serving.load import slo_of, trace_of, workload_of
 from jaxsim.serving.operating_cost import OperatingCost, operating_cost_summary, per_resource
 from jaxsim.serving.overload import at_once, copies_to_fill, is_behind, offered_rate
 from jaxsim.serving.rate_search import Problem, saturated_rate, search_rate
-from jaxsim.serving.settings import replaced
+from jaxsim.serving.replacing import replaced
 from jaxsim.serving.slo_limits import LATENCIES, SloLimits, slo_limits_of
 from jaxsim.serving.statistics import Slo, Summary, ratio
+from jaxsim.specs import load_gpu
 from jaxsim.workload import Workload
 
 _TRACE_SETTINGS = ("trace_block_size", "trace_columns", "trace_time_unit", "request_rate")
@@ -251,7 +252,7 @@ def _pool_of(settings: Settings) -> Deployment:
         return pool_of(settings)
     if "gpu" not in settings:
         raise InputError(f"Changing {', '.join(map(flag, spec))} needs a gpu. A cost file holds only for its own.")
-    gpu = gpu_of(settings["gpu"])
+    gpu = load_gpu(settings["gpu"])
     for name, value in spec.items():
         check_spec(gpu, name, value)
     fields = spec_fields(gpu, spec)

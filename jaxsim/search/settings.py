@@ -2,8 +2,7 @@
 
 import inspect
 import math
-import typing
-from collections.abc import Callable, Container
+from collections.abc import Container
 from pathlib import Path
 from types import NoneType
 from typing import Any, Literal
@@ -14,9 +13,10 @@ import numpy as np
 from jaxsim.errors import InputError
 from jaxsim.settings import LOAD_SETTINGS, POOL_PREFIXES, SERVING_SETTINGS, NetworkConfig, Setting, settings_of
 from jaxsim.settings.base import PLAIN_TYPES
-from jaxsim.specs import Gpu, load_gpu
+from jaxsim.settings.training import LAYOUT_SETTINGS, RECIPE_SETTINGS
+from jaxsim.specs import Gpu
 from jaxsim.topology import Prices, make_fabric
-from jaxsim.training import Layout, Recipe, training_job
+from jaxsim.training import Layout, TrainingScale
 from jaxsim.training.space import OPTIONS
 
 Kind = Literal["serving", "training"]
@@ -24,22 +24,6 @@ Settings = dict[str, Any]
 
 _WANTED = {bool: "true or false", float: "a number", int: "a whole number", str: "text in quotes"}
 _EXAMPLES = {"bytes/s": "450GB/s", "s": "2us", "bytes": "80GiB"}
-
-
-def _arguments_of(function: Callable[..., Any]) -> dict[str, Setting]:
-    """The annotated arguments of a function or dataclass, as settings."""
-
-    def classes(hint: Any) -> list[Any]:
-        if typing.get_origin(hint) is Literal:
-            return [str]
-        return [each for part in typing.get_args(hint) for each in classes(part)] or [hint]
-
-    settings = {}
-    for name, hint in typing.get_type_hints(function).items():
-        accepts = tuple(kind for kind in classes(hint) if isinstance(kind, type) and kind not in (NoneType, Any))
-        if accepts and name != "return":
-            settings[name] = Setting(name, accepts)
-    return settings
 
 
 def _named(*settings: Setting) -> dict[str, Setting]:
@@ -71,13 +55,13 @@ _GOALS = _named(Setting("goodput", (str,)), Setting("at_capacity", (bool,)))
 
 # The keys of a training study.
 NETWORK = chosen(settings_of(NetworkConfig), inspect.signature(make_fabric).parameters)
-JOB = _arguments_of(training_job) | _arguments_of(Recipe) | NETWORK
+_JOB_ONLY = _named(Setting("gpus", (int,)), Setting("scale", (TrainingScale,)))
+JOB = chosen(SERVING_SETTINGS, ("model", "gpu", "costs", "fabric")) | _JOB_ONLY | RECIPE_SETTINGS | NETWORK
 GPU_PRICES = _named(Setting("gpu_usd", (float,), unit="USD"), SERVING_SETTINGS["gpu_power_w"])
 PRICES = chosen(SERVING_SETTINGS, inspect.signature(Prices).parameters) | GPU_PRICES
 # The field of `Layout` that each flag sets.
 LAYOUT_FIELDS = {OPTIONS.get(field, field).lstrip("-").replace("-", "_"): field for field in Layout._fields}
-_LAYOUT_TYPES = {"recompute": str, "sequence_parallel": bool}
-_LAYOUT = _named(*(Setting(name, (_LAYOUT_TYPES.get(name, int),)) for name in LAYOUT_FIELDS))
+_LAYOUT = {name: LAYOUT_SETTINGS[field] for name, field in LAYOUT_FIELDS.items()}
 
 SETTINGS: dict[Kind, dict[str, Setting]] = {
     "serving": POOL | LOAD | _GOALS | _BY_POOL,
@@ -186,11 +170,6 @@ def check_spec(gpu: Gpu, name: str, value: float) -> None:
     field, _ = _SPEC_FIELDS[name]
     if not getattr(gpu, field):
         raise InputError(f"{gpu.name} has no {flag(name)} to change. Describe such a GPU with a spec sheet.")
-
-
-def gpu_of(gpu: Any) -> Gpu:
-    """The GPU that a `gpu` setting names, or is."""
-    return load_gpu(gpu)
 
 
 def is_list(value: Any) -> bool:

@@ -16,8 +16,7 @@ from jaxsim.search.checkpoint import Checkpoint, differences, fingerprint
 from jaxsim.search.designs import Designs
 from jaxsim.search.evaluator import Evaluator
 from jaxsim.search.hosts import all_gather, broadcast_from_first, on_every_host
-from jaxsim.search.study import Study
-from jaxsim.search.study_file import read_study
+from jaxsim.search.study import Study, read_study
 from jaxsim.search.sweep_table import concat_tables, from_arrow_bytes, is_csv, to_arrow_bytes, write_table
 
 _CHUNK_S = 2.0  # About what a kill loses.

@@ -34,10 +34,10 @@ from jaxsim.search.settings import (
     Settings,
     check_spec,
     chosen,
-    gpu_of,
     spec_fields,
 )
 from jaxsim.search.study import Study
+from jaxsim.specs import load_gpu
 from jaxsim.specs.units import GIB
 from jaxsim.topology import FABRICS, Fabric, Prices, bill_of_materials, make_prices
 from jaxsim.topology.bill import check_price
@@ -185,7 +185,7 @@ class TrainingEvaluator:
 
 def _job_of(settings: Settings) -> Job:
     given = chosen(settings, JOB)
-    gpu, spec = gpu_of(given["gpu"]), chosen(settings, SPEC)
+    gpu, spec = load_gpu(given["gpu"]), chosen(settings, SPEC)
     for name, value in spec.items():
         check_spec(gpu, name, value)
     power_w = settings.get("gpu_power_w", gpu.power_w)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsim.event_loop import next_power_of_two
+from jaxsim.arrays import next_power_of_two
 from jaxsim.workload import PrefixTree, Workload
 
 Tree = TypeVar("Tree")

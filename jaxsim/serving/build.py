@@ -4,14 +4,14 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from jaxsim.arrays import as_float
+from jaxsim.arrays import as_float, next_power_of_two
 from jaxsim.errors import InputError, suggest
 from jaxsim.serving.cluster import MAX_RANKS, Router
 from jaxsim.serving.deployment import PADDED_NUM_SEQS, Deployment, LinkGiven
 from jaxsim.serving.engines import DEFAULT_ENGINE
 from jaxsim.serving.operating_cost import DeploymentPrices
+from jaxsim.serving.replacing import fields_stored_in
 from jaxsim.serving.scheduler import MAX_LIMIT
-from jaxsim.serving.settings import fields_stored_in
 from jaxsim.settings import SERVING_SETTINGS, NetworkConfig, ServingConfig, takes_settings
 from jaxsim.specs import Gpu, Model, ModelShape, Parallelism, kv_blocks, load_model
 from jaxsim.specs.parallelism import check_count
@@ -62,7 +62,7 @@ def deploy(model: str | Path | Model | ModelShape, gpu: str | Path | Gpu | None 
         scheduler=scheduler,
         router=Router(**fields_stored_in("router", config)),
         prices=_prices(config, given, gpu),
-        padded_num_seqs=max(PADDED_NUM_SEQS, 1 << (int(scheduler.max_num_seqs) - 1).bit_length()),
+        padded_num_seqs=max(PADDED_NUM_SEQS, next_power_of_two(int(scheduler.max_num_seqs))),
         link_given=LinkGiven.among(given).value,
         gpu_memory_utilization=config.cache.gpu_memory_utilization,
         most_gpu_blocks=_most_gpu_blocks(config, shape, gpu, lockstep_ranks),

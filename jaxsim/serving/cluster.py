@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from jaxsim.arrays import next_power_of_two
 from jaxsim.errors import InputError, suggest
-from jaxsim.event_loop import next_power_of_two
 from jaxsim.module import Module
 from jaxsim.serving.scheduler import MAX_NUM_SEQS, Requirement, Scheduler, Whole
 from jaxsim.step import Batch

@@ -16,9 +16,9 @@ from jaxsim.module import Module
 from jaxsim.serving.cluster import Cluster, Pool, Router, padded_sizes_for
 from jaxsim.serving.engines import Engine
 from jaxsim.serving.operating_cost import DeploymentPrices, OperatingCost, operating_cost_of
+from jaxsim.serving.replacing import REPLACEABLE, checked_change, place_of, replaced, speed_settings, value_at
 from jaxsim.serving.result import Result
 from jaxsim.serving.scheduler import MAX_NUM_SEQS, Scheduler
-from jaxsim.serving.settings import REPLACEABLE, checked_change, place_of, replaced, speed_settings, value_at
 from jaxsim.settings import Setting
 from jaxsim.specs import Model, Parallelism
 from jaxsim.step import Hardware, Shard, StepCost, cost_notes, step_breakdown, step_cost, uniform_batch

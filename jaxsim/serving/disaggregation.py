@@ -16,8 +16,8 @@ from jaxsim.module import Module
 from jaxsim.serving.cluster import Cluster, KvTransfer
 from jaxsim.serving.deployment import Deployment, LinkGiven
 from jaxsim.serving.operating_cost import OperatingCost
+from jaxsim.serving.replacing import REPLACEABLE
 from jaxsim.serving.result import Result
-from jaxsim.serving.settings import REPLACEABLE
 from jaxsim.settings import POOL_PREFIXES
 from jaxsim.topology import Fabric, nested_groups, send_s
 
@@ -208,3 +208,10 @@ def _check_pair(prefill: Deployment, decode: Deployment) -> None:
         values = getattr(prefill.fabric, field), getattr(decode.fabric, field)
         if not any(isinstance(value, Tracer) for value in values) and not np.array_equal(*values):
             raise InputError(f"The pools share one network. Give both the same --{flag}.")
+
+
+def launch_refusal(deployment: Deployment | Disaggregated) -> str:
+    """Why the engine would not start, with the remedy, or nothing if it would. It can be simulated either way."""
+    engine = deployment.pools[0].engine
+    reason = next(engine.start_failures(deployment.pools), None)
+    return "" if reason is None else f"{engine.name} would not start: {reason}."

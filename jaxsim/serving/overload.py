@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsim.event_loop import next_power_of_two
+from jaxsim.arrays import next_power_of_two
 from jaxsim.serving.buckets import bucket
 from jaxsim.serving.cluster import Cluster
 from jaxsim.serving.deployment import Deployment

@@ -1,6 +1,7 @@
 """The settings of an engine's scheduler, and what follows from them alone."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -66,10 +67,32 @@ def refuse_unmet(requirements: Iterable[Requirement]) -> None:
             raise InputError(remedy)
 
 
+@dataclass(frozen=True)
+class GraphSizes:
+    """The batch sizes, in tokens, for which an engine captures CUDA graphs. The defaults are those of vLLM 0.19.
+
+    Attributes:
+        spacings: Pairs of a size and the gap between the graphs above it, which is a power of two.
+        most_tokens: No graph is larger than this.
+        tokens_per_seq: Nor than this times `max_num_seqs`.
+    """
+
+    spacings: tuple[tuple[int, int], ...] = ((2, 4), (4, 8), (248, 16))
+    most_tokens: int = LARGEST_GRAPH_TOKENS
+    tokens_per_seq: int = 2
+
+    def at_least(self, tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+        """The smallest size that holds `tokens`, whether or not one so large is captured."""
+        gap: ArrayLike = 1
+        for above, spacing in self.spacings:
+            gap = jnp.where(tokens > above, spacing, gap)
+        return (tokens + gap - 1) & jnp.negative(gap)
+
+
 class Scheduler(Module):
     """The scheduler's flags of `vllm serve`, and how the model uses the KV cache.
 
-    The last four are static, so that each value compiles a loop of its own. The others can sit on a `vmap` axis.
+    The last five are static, so that each value compiles a loop of its own. The others can sit on a `vmap` axis.
 
     Attributes:
         max_num_seqs: The most requests that run at once.
@@ -86,6 +109,7 @@ class Scheduler(Module):
         enable_prefix_caching: Whether requests reuse the KV of earlier prompts. True by default.
         async_scheduling: Whether each step is planned while the one before it runs. True by default.
         policy: Chooses whom to admit and whom to preempt. By default first come, first served.
+        graph_sizes: The sizes to which a step is padded. By default vLLM's.
     """
 
     max_num_seqs: Whole
@@ -102,6 +126,7 @@ class Scheduler(Module):
     enable_prefix_caching: bool = eqx.field(static=True, default=True)
     async_scheduling: bool = eqx.field(static=True, default=True)
     policy: SchedulingPolicy = eqx.field(static=True, default=Fcfs())
+    graph_sizes: GraphSizes = eqx.field(static=True, default=GraphSizes())
 
     @property
     def is_fcfs(self) -> bool:
@@ -179,20 +204,14 @@ class Scheduler(Module):
 
     def padded_tokens(self, tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
         """A step's tokens, rounded up to the next CUDA graph if one that large is captured."""
-        return jnp.where(self.has_graph(tokens), _graph_tokens(tokens), tokens)
+        return jnp.where(self.has_graph(tokens), self.graph_sizes.at_least(tokens), tokens)
 
     def has_graph(self, tokens: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
         """Whether a CUDA graph is captured that is large enough for a step of `tokens`."""
-        return _graph_tokens(tokens) <= self.largest_graph()
+        return self.graph_sizes.at_least(tokens) <= self.largest_graph()
 
     def largest_graph(self) -> Int[ArrayLike, ""]:
         """The most tokens for which a CUDA graph is captured, or -1 if none is."""
         numbers = library(self)
-        largest = numbers.minimum(2 * self.max_num_seqs, self.max_num_batched_tokens)
-        return numbers.where(self.enforce_eager, -1, numbers.minimum(largest, LARGEST_GRAPH_TOKENS))
-
-
-def _graph_tokens(tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
-    """The next of vLLM's capture sizes: 1, 2, 4, multiples of 8 up to 248, then multiples of 16."""
-    spacing = jnp.where(tokens > 248, 16, jnp.where(tokens > 4, 8, jnp.where(tokens > 2, 4, 1)))
-    return (tokens + spacing - 1) & -spacing
+        largest = numbers.minimum(self.graph_sizes.tokens_per_seq * self.max_num_seqs, self.max_num_batched_tokens)
+        return numbers.where(self.enforce_eager, -1, numbers.minimum(largest, self.graph_sizes.most_tokens))

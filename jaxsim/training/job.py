@@ -12,7 +12,7 @@ from jaxsim.arrays import as_float
 from jaxsim.costs import Costs, load_costs
 from jaxsim.errors import InputError
 from jaxsim.module import Module
-from jaxsim.specs import Gpu, Model, Precision, load_gpu, load_model
+from jaxsim.specs import Gpu, Model, ModelShape, Precision, load_gpu, load_model
 from jaxsim.step import Hardware, hardware_of
 from jaxsim.topology import Fabric, make_fabric
 from jaxsim.training.layout import PerLayout
@@ -121,7 +121,7 @@ class Job(Module):
 
 
 def training_job(
-    model: str | Path | Model,
+    model: str | Path | Model | ModelShape,
     gpu: str | Path | Gpu | None,
     gpus: int,
     global_batch_size: int,
@@ -135,8 +135,8 @@ def training_job(
     """Describe a training run, without choosing its parallel layout.
 
     Args:
-        model: A built-in model's name, the path of a config.json or its folder, or a `Model`. A checkpoint's
-            quantisation is ignored.
+        model: A built-in model's name, the path of a config.json or its folder, a `Model` or a `ModelShape`. A
+            checkpoint's quantisation is ignored.
         gpu: A built-in GPU's name, the path of a spec sheet, or a `Gpu`. None if `costs` is given.
         gpus: The number of GPUs.
         global_batch_size: Sequences in an iteration.
@@ -159,10 +159,7 @@ def training_job(
     costs = load_costs(costs) if isinstance(costs, str | Path) else costs
     if (gpu is None) == (costs is None):
         raise InputError("Give either a GPU or its spec sheet (--gpu), or a cost file (--costs), which names its own.")
-    if costs:
-        gpu = costs.gpu
-    elif not isinstance(gpu, Gpu):
-        gpu = load_gpu(str(gpu))
+    gpu = costs.gpu if costs else load_gpu(cast(str | Path | Gpu, gpu))
     scale = scale or (TrainingScale() if assumptions.flat_efficiency else builtin_scale())
 
     given = {name: value for name, value in settings.items() if value is not None}

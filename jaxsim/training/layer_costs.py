@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxsim.arrays import next_power_of_two
 from jaxsim.training.job import Job
 from jaxsim.training.layer import KernelTimes, Sizes, Split, kernel_times, layer_sizes
 from jaxsim.training.layout import Layout
@@ -62,7 +63,7 @@ def layer_cost_table(job: Job, layout: Layout) -> LayerCostTable:
 
 def padded_index(count: int, least: int) -> Int[np.ndarray, " padded"]:
     """An index that repeats `count` rows up to a power of 2, so that few shapes are compiled."""
-    return np.arange(max(least, 1 << (count - 1).bit_length())) % count
+    return np.arange(max(least, next_power_of_two(count))) % count
 
 
 def take_rows(columns: Any, index: Any) -> Any:

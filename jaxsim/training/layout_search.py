@@ -13,7 +13,7 @@ from jaxsim.errors import InputError
 from jaxsim.programs import KeptJit, allow_as_outputs
 from jaxsim.settings import takes_settings
 from jaxsim.settings.training import LAYOUT_SETTINGS, NETWORK_SETTINGS, RECIPE_SETTINGS
-from jaxsim.specs import Gpu, Model
+from jaxsim.specs import Gpu, Model, ModelShape
 from jaxsim.specs.units import GIB
 from jaxsim.training.iteration import Iteration, evaluate_best
 from jaxsim.training.job import Job, TracedJob, training_job
@@ -66,7 +66,7 @@ class Ranking(NamedTuple):
 
 @takes_settings(RECIPE_SETTINGS | NETWORK_SETTINGS | LAYOUT_SETTINGS)
 def train(
-    model: str | Path | Model,
+    model: str | Path | Model | ModelShape,
     gpu: str | Path | Gpu | None,
     gpus: int,
     global_batch_size: int,
@@ -82,7 +82,7 @@ def train(
     defaults of the others. `overlap` may also be a tuple of names.
 
     Args:
-        model: A built-in model's name, the path of a config.json or its folder, or a `Model`.
+        model: A built-in model's name, the path of a config.json or its folder, a `Model` or a `ModelShape`.
         gpu: A built-in GPU's name, the path of a spec sheet, or a `Gpu`. None if `costs` is given.
         gpus: The number of GPUs.
         top: How many layouts to keep, up to 1,000. Default 5.

@@ -16,8 +16,7 @@ from jaxsim.search.optimizer.result import OptimizeResult, result_of
 from jaxsim.search.optimizer.space import space_of
 from jaxsim.search.optimizer.strategy import Strategy, usual_patience
 from jaxsim.search.optimizer.trials import Trials
-from jaxsim.search.study import Study
-from jaxsim.search.study_file import read_study
+from jaxsim.search.study import Study, read_study
 from jaxsim.workload.limits import whole_number
 
 # A space this small takes hardly longer to try whole than to search, and then the answer is certain.

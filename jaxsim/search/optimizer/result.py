@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from jaxsim.errors import InputError
-from jaxsim.search.command import Command
+from jaxsim.search.command import Command, serving_commands
 from jaxsim.search.evaluator import Evaluator
 from jaxsim.search.goals import Bound
 from jaxsim.search.megatron_command import megatron_command
@@ -19,7 +19,6 @@ from jaxsim.search.optimizer.strategy import LOOSENING, looser_optimum, pareto_t
 from jaxsim.search.optimizer.trials import Design, Trials
 from jaxsim.search.settings import flag
 from jaxsim.search.study import Study
-from jaxsim.search.vllm_command import vllm_commands
 from jaxsim.serving.rate_search import TOLERANCE
 from jaxsim.training.layout_search import layout_notes
 
@@ -178,10 +177,10 @@ def _commands(trials: Trials, best: int) -> tuple[list[Command], list[str]]:
     """The lines that start a design, and the notes on its costs."""
     trial, built = trials.trial(best), trials.build(best)
     if trials.study.kind == "serving":
-        return vllm_commands(built.deployment, trial), built.deployment.notes()
+        return serving_commands(built.deployment, trial), built.deployment.notes()
     layout = trial.layout
     notes = layout_notes(built.job, layout)
-    if built.job.model.splits_over(layout.tp):
+    if layout.tp in built.job.model.tensor_parallel_sizes:
         return [megatron_command(built.job, layout)], notes
     # The Rail-only paper's assumptions allow such a layout.
     return [], [*notes, f"Megatron-LM cannot run this layout: TP {layout.tp} does not divide the heads and the MLP."]

@@ -105,7 +105,7 @@ class Space:
             others = {now - 1, now + 1} if axis.is_ordered else set(range(len(axis)))
             if axis.is_fine:
                 others = set(axis.nearest(axis.positions[now] + _FINE_STEPS).tolist()) - {now} or others
-                others |= {0, len(axis) - 1}  # A regime may end there, as CUDA graphs do at 512 tokens.
+                others |= {0, len(axis) - 1}  # The best may lie there, past a dip.
             found += [(*point[:column], to, *point[column + 1 :]) for to in sorted(others) if 0 <= to < len(axis)]
         return [each for each in found if each != point]
 

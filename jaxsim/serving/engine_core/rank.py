@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxsim.arrays import next_power_of_two
 from jaxsim.event_loop import (
     Bank,
     LinkedList,
@@ -12,7 +13,6 @@ from jaxsim.event_loop import (
     Memory,
     Part,
     Register,
-    next_power_of_two,
 )
 from jaxsim.serving.cluster import Pool
 from jaxsim.serving.engine_core.decodes import Decodes, StalledDecodes

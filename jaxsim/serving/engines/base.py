@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 import jaxsim
 from jaxsim.errors import InputError
 from jaxsim.serving.engines.launch import LaunchLine
-from jaxsim.serving.scheduler import Scheduler
-from jaxsim.serving.settings import fields_stored_in
+from jaxsim.serving.replacing import fields_stored_in
+from jaxsim.serving.scheduler import GraphSizes, Scheduler
 from jaxsim.settings import ServingConfig
 from jaxsim.specs import Gpu, Model, Parallelism
 from jaxsim.step import KernelChoices
@@ -32,11 +32,13 @@ class Engine(ABC):
         name: The engine, as messages spell it.
         version: The release whose behaviour this is.
         kernels: The kernels that it chooses on each family of GPUs.
+        graph_sizes: The batch sizes for which it captures CUDA graphs.
     """
 
     name: ClassVar[str]
     version: ClassVar[str]
     kernels: ClassVar[KernelChoices]
+    graph_sizes: ClassVar[GraphSizes]
 
     @abstractmethod
     def defaults(self) -> dict[str, Any]:
@@ -86,20 +88,20 @@ class Engine(ABC):
             settings: For each pool, the arguments of `deploy` that were given.
         """
 
-
-def scheduler_with(
-    config: ServingConfig, model: Model, limits: StepLimits, max_model_len: int, num_gpu_blocks: int
-) -> Scheduler:
-    """A scheduler with the sizes that an engine worked out, and with every other setting that is stored in it."""
-    if model.state_bytes() and config.cache.enable_prefix_caching:
-        raise InputError(
-            f"{model.name} has recurrent layers, whose states are not modelled in the prefix cache. "
-            "Give --no-enable-prefix-caching."
+    def scheduler_with(
+        self, config: ServingConfig, model: Model, limits: StepLimits, max_model_len: int, num_gpu_blocks: int
+    ) -> Scheduler:
+        """A scheduler with the sizes that it worked out, and with every other setting that is stored in it."""
+        if model.state_bytes() and config.cache.enable_prefix_caching:
+            raise InputError(
+                f"{model.name} has recurrent layers, whose states are not modelled in the prefix cache. "
+                "Give --no-enable-prefix-caching."
+            )
+        sizes = {**limits._asdict(), "max_model_len": max_model_len, "num_gpu_blocks": num_gpu_blocks}
+        return Scheduler(
+            **fields_stored_in("scheduler", config) | sizes,
+            sliding_window=model.sliding_window,
+            sliding_layers=model.sliding_layers,
+            full_layers=model.full_attention_layers,
+            graph_sizes=self.graph_sizes,
         )
-    sizes = {**limits._asdict(), "max_model_len": max_model_len, "num_gpu_blocks": num_gpu_blocks}
-    return Scheduler(
-        **fields_stored_in("scheduler", config) | sizes,
-        sliding_window=model.sliding_window,
-        sliding_layers=model.sliding_layers,
-        full_layers=model.full_attention_layers,
-    )

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jaxsim
-from jaxsim.serving.settings import place_of, value_at
+from jaxsim.serving.replacing import place_of, value_at
 from jaxsim.settings import SERVING_SETTINGS
-from jaxsim.specs import Gpu, Model, Parallelism, load_model
+from jaxsim.specs import Gpu, Model, ModelShape, Parallelism, load_model
 from jaxsim.specs.builtin_models import hub_id
 
 _PUBLISHERS_WITH_OWN_CODE = ("moonshotai/", "MiniMaxAI/")
@@ -64,7 +64,7 @@ class Checkpoint(NamedTuple):
         return self.word.startswith(_PUBLISHERS_WITH_OWN_CODE)
 
 
-def checkpoint_for(model: Model, source: str | Path | Model, convertible: tuple[str, ...]) -> Checkpoint:
+def checkpoint_for(model: Model, source: str | Path | Model | ModelShape, convertible: tuple[str, ...]) -> Checkpoint:
     """Find weights in the precision that was simulated.
 
     Args:
@@ -92,7 +92,7 @@ def checkpoint_for(model: Model, source: str | Path | Model, convertible: tuple[
     return Checkpoint(f'"${{{variable}:?}}"', note=note, has_known_cache=False)
 
 
-def _loadable_name(source: str | Path | Model) -> str | None:
+def _loadable_name(source: str | Path | Model | ModelShape) -> str | None:
     """The folder or Hugging Face id from which an engine can load this model, if there is one."""
     if not isinstance(source, Path):
         name = hub_id(source if isinstance(source, str) else source.name)

@@ -10,10 +10,10 @@ from typing import Any
 
 import jaxsim
 from jaxsim.errors import InputError
-from jaxsim.serving.engines.base import Engine, StepLimits, scheduler_with
+from jaxsim.serving.engines.base import Engine, StepLimits
 from jaxsim.serving.engines.launch import Checkpoint, LaunchLine, checkpoint_for, hosts_for, settings_to_pass
 from jaxsim.serving.engines.vllm_kernels import VllmKernels
-from jaxsim.serving.scheduler import Scheduler
+from jaxsim.serving.scheduler import GraphSizes, Scheduler
 from jaxsim.settings import ServingConfig
 from jaxsim.specs import Gpu, Model, Parallelism, Precision, kv_blocks
 from jaxsim.specs.memory import sequence_blocks
@@ -40,6 +40,7 @@ class Vllm(Engine):
     name = "vLLM"
     version = "0.19"
     kernels = VllmKernels()
+    graph_sizes = GraphSizes()
 
     def defaults(self) -> dict[str, Any]:
         return {"scheduling_policy": "fcfs"}
@@ -54,7 +55,7 @@ class Vllm(Engine):
         limits_at = functools.partial(self._step_limits, config, gpu)
         length = given_length or model.max_model_len
         _check_model_length(model, length)
-        unsized = scheduler_with(
+        unsized = self.scheduler_with(
             config, model, limits_at(length), length, cache.num_gpu_blocks_override or _LEAST_BLOCKS
         )
         unsized.check()
@@ -80,7 +81,7 @@ class Vllm(Engine):
             if given_length is not None or longest < _LEAST_TOKENS:
                 raise _too_long(model, gpu, length, longest)
             length = longest
-        scheduler = scheduler_with(config, model, limits_at(length), length, blocks_left(limits_at(length)))
+        scheduler = self.scheduler_with(config, model, limits_at(length), length, blocks_left(limits_at(length)))
         if parallelism.all2all_backend == HIGH_THROUGHPUT:  # Those kernels cannot be captured in a CUDA graph.
             return dataclasses.replace(scheduler, enforce_eager=True)
         return scheduler

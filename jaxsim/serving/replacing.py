@@ -26,7 +26,8 @@ def _replaceable() -> dict[str, Setting]:
     derived_sizes = [  # What the scheduler holds that no setting gives directly, such as `num_gpu_blocks`.
         Setting(field.name, (int,), stored_at=f"scheduler.{field.name}")
         for field in dataclasses.fields(Scheduler)
-        if all(setting.stored_at != f"scheduler.{field.name}" for setting in declared)
+        if not field.metadata.get("static")
+        and all(setting.stored_at != f"scheduler.{field.name}" for setting in declared)
     ]
     parts = [
         Setting("kernels", (KernelCosts,), stored_at="kernels"),

@@ -10,7 +10,7 @@ import pandas as pd
 from jaxsim.costs import HeldOutError
 from jaxsim.fit.holdout import LEAST_SIZES, Predictor, affordable_folds, held_out_errors, summarise
 from jaxsim.fit.kernels.operators import PrefillForm, columns, fit_prefill, spans_contexts
-from jaxsim.fit.measurements import Profile
+from jaxsim.fit.profiles.base import Profile
 
 MOST_PERCENT = 5.0  # Of mean absolute error on held-out contexts, for a pass.
 

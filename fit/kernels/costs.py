@@ -10,14 +10,14 @@ import pandas as pd
 from jaxsim.costs import Costs, KernelCosts, Provenance
 from jaxsim.costs.pack import GpuPack
 from jaxsim.errors import InputError
-from jaxsim.fit.gate import Gate, profile_gate
 from jaxsim.fit.kernels.collectives import with_measured_nic, with_unmeasured_messages
 from jaxsim.fit.kernels.from_pack import with_contexts, without_launch
+from jaxsim.fit.kernels.gate import Gate, profile_gate
 from jaxsim.fit.kernels.model import cross_validate, fit_kernels, measured_range, trainable
 from jaxsim.fit.kernels.operators import PrefillForm
 from jaxsim.fit.kernels.pack import fit_pack_rows
-from jaxsim.fit.measurements import Profile
-from jaxsim.fit.sources import Paths, read_profile
+from jaxsim.fit.profiles.base import Profile
+from jaxsim.fit.profiles.read import Paths, read_profile
 from jaxsim.fit.table import unusable_rows_text
 from jaxsim.serving.engines import DEFAULT_ENGINE
 from jaxsim.specs import Gpu, Model, Parallelism

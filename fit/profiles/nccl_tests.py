@@ -11,7 +11,7 @@ import pandas as pd
 from jaxsim.costs import Provenance
 from jaxsim.errors import InputError
 from jaxsim.files import decode, read_bytes
-from jaxsim.fit.measurements import CollectiveRows, Reader, ReadSettings
+from jaxsim.fit.profiles.base import CollectiveRows, Reader, ReadSettings
 from jaxsim.fit.table import S_PER_US, Table
 
 _START = "# nThread"  # Every version starts a run with this.

@@ -9,7 +9,8 @@ import pandas as pd
 from jaxsim.costs import Provenance
 from jaxsim.errors import InputError
 from jaxsim.fit.devices import choose_gpu
-from jaxsim.fit.measurements import (
+from jaxsim.fit.profiles.aiconfigurator import AiConfigurator
+from jaxsim.fit.profiles.base import (
     SIZES,
     CollectiveRows,
     Family,
@@ -19,11 +20,10 @@ from jaxsim.fit.measurements import (
     Reader,
     ReadSettings,
 )
-from jaxsim.fit.nccl_tests import NcclTests
-from jaxsim.fit.profiles.aiconfigurator import AiConfigurator
 from jaxsim.fit.profiles.frontier import Frontier
 from jaxsim.fit.profiles.layer import mla_sizes
 from jaxsim.fit.profiles.llmservingsim import LlmServingSim
+from jaxsim.fit.profiles.nccl_tests import NcclTests
 from jaxsim.fit.profiles.usable import OperatorRows, collective_operator_rows, usable_collectives, usable_pack_rows
 from jaxsim.fit.table import empty_provenance, leave_out, read_csv
 from jaxsim.specs import Gpu, Model, load_model

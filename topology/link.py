@@ -1,1 +1,0 @@
-from jaxsim.arrays import as_float as as_float
