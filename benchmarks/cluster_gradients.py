@@ -2,8 +2,8 @@
 
 import argparse
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 from gradient_accuracy import MEANS, slopes
 
 import jaxsim
@@ -38,12 +38,22 @@ MODES = {
 }
 
 
-def errors_in_tolerances(deployment, workload) -> dict[tuple[str, str], tuple[float, float]]:
-    """By statistic and input: the error, of which at most 1 passes, and the slope."""
+class Comparison(NamedTuple):
+    elasticity: float
+    slope: float
+
+    @property
+    def error(self) -> float:
+        """In tolerances: at most 1 passes."""
+        return abs(self.elasticity - self.slope) / max(SHARE * abs(self.slope), LEAST)
+
+
+def comparisons(deployment, workload) -> dict[tuple[str, str], Comparison]:
+    """By statistic and input."""
     elasticity = jaxsim.elasticities(deployment, workload)
     inputs = [name for name in INPUTS if name in elasticity[MEANS[0]]]
     return {
-        (mean, name): (abs(elasticity[mean][name] - slope[mean]) / max(SHARE * abs(slope[mean]), LEAST), slope[mean])
+        (mean, name): Comparison(elasticity[mean][name], slope[mean])
         for name, slope in slopes(deployment, workload, None, inputs, MEANS).items()
         for mean in MEANS
     }
@@ -57,14 +67,15 @@ def main() -> None:
     print("| Mode | Rate | Mean TTFT, s | Its elasticity | Within tolerance | Worst | Misses |\n" + "| --- " * 7 + "|")
     for mode in arguments.modes or MODES:
         name = "mooncake_conversation_first8000.jsonl" if mode == "Prefix-aware" else "AzureLLMInferenceTrace_conv.csv"
-        trace, deployment = jaxsim.read_trace(arguments.traces / name), MODES[mode][0]()
-        for rate in MODES[mode][1]:
+        deploy, rates = MODES[mode]
+        trace, deployment = jaxsim.read_trace(arguments.traces / name), deploy()
+        for rate in rates:
             ttft_ms = jaxsim.simulate(deployment, trace.at_rate(rate)).summary["mean_ttft_ms"]
-            errors = errors_in_tolerances(deployment, trace.at_rate(rate))
-            misses = [" by ".join(key) for key, (error, _) in errors.items() if error > 1]
+            cases = comparisons(deployment, trace.at_rate(rate))
+            misses = [" by ".join(key) for key, case in cases.items() if case.error > 1]
             print(
-                f"| {mode} | {rate} | {ttft_ms / 1e3:.2f} | {errors['mean_ttft_ms', 'rate'][1]:.1f} "
-                f"| {len(errors) - len(misses)} of {len(errors)} | {np.max(list(errors.values()), axis=0)[0]:.2f} "
+                f"| {mode} | {rate} | {ttft_ms / 1e3:.2f} | {cases['mean_ttft_ms', 'rate'].slope:.1f} "
+                f"| {len(cases) - len(misses)} of {len(cases)} | {max(case.error for case in cases.values()):.2f} "
                 f"| {', '.join(misses)} |",
                 flush=True,
             )

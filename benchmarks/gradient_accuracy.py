@@ -1,7 +1,9 @@
 """Elasticities against the slope of the exact simulation over ±4%, on a trace from light load to overload."""
 
 import argparse
+from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +23,15 @@ SETTINGS = {
     "RTX 4090": {"gpu": "rtx4090", "num_gpu_blocks_override": 2588},
 }
 RATES = (0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0, 1.25, 1.5, 2.0, 3.0)
+STEEP = 4  # Mean TTFT's elasticity to the rate, above which a load is at the edge of saturation.
+
+
+class Group(NamedTuple):
+    """The cases that one row of the last table counts."""
+
+    loads: str
+    statistics: str
+    inputs: str
 
 
 def slopes(deployment, workload, slo, inputs, statistics) -> dict[str, dict[str, float]]:
@@ -30,10 +41,11 @@ def slopes(deployment, workload, slo, inputs, statistics) -> dict[str, dict[str,
         summary = jaxsim.simulate(*scaled(deployment, workload, {name: 1 + change}), slo).summary
         return np.log([summary[statistic] for statistic in statistics])
 
-    return {
-        name: dict(zip(statistics, np.polyfit(CHANGES, [logarithms(name, h) for h in CHANGES], 1)[0], strict=True))
-        for name in inputs
-    }
+    def by_statistic(name):
+        fitted, _ = np.polyfit(CHANGES, [logarithms(name, change) for change in CHANGES], 1)
+        return dict(zip(statistics, fitted, strict=True))
+
+    return {name: by_statistic(name) for name in inputs}
 
 
 def errors_in_tolerances(deployment, workload) -> dict[tuple[str, str], float]:
@@ -55,31 +67,32 @@ def main() -> None:
     trace = jaxsim.read_trace(parser.parse_args().trace)
     print("| Settings | Rate | Mean TTFT, s | Its elasticity | Preemptions | Worst mean | Worst tail | Misses |")
     print("| --- " * 8 + "|")
-    everything = []
+    passes = defaultdict(list)
     for label, settings in SETTINGS.items():
         deployment = jaxsim.deploy("Meta-Llama-3.1-8B", **settings)
         for rate in RATES:
             workload = trace.at_rate(rate)
             summary, errors = jaxsim.simulate(deployment, workload).summary, errors_in_tolerances(deployment, workload)
             steepness = jaxsim.elasticities(deployment, workload)["mean_ttft_ms"]["rate"]
-            worst = [max(error for key, error in errors.items() if key[0] in group) for group in (MEANS, TAILS)]
+            worst_mean, worst_tail = (
+                max(error for (statistic, _), error in errors.items() if statistic in kind) for kind in (MEANS, TAILS)
+            )
             misses = ", ".join(" by ".join(key) for key, error in errors.items() if error > 1)
             print(
                 f"| {label} | {rate} | {summary['mean_ttft_ms'] / 1e3:.2f} | {steepness:.1f} "
-                f"| {summary['preemptions']} | {worst[0]:.2f} | {worst[1]:.2f} | {misses} |",
+                f"| {summary['preemptions']} | {worst_mean:.2f} | {worst_tail:.2f} | {misses} |",
                 flush=True,
             )
-            everything += [
-                (steepness > 4, key[0] in MEANS, key[1] == "rate", error <= 1) for key, error in errors.items()
-            ]
+            for (statistic, name), error in errors.items():
+                group = Group(
+                    loads="steep" if steepness > STEEP else "other",
+                    statistics="means" if statistic in MEANS else "tails",
+                    inputs="rate" if name == "rate" else "costs",
+                )
+                passes[group].append(error <= 1)
     print("\n| Loads | Statistics | Inputs | Within tolerance |\n" + "| --- " * 4 + "|")
-    for group in sorted({row[:3] for row in everything}):
-        passes = [row[3] for row in everything if row[:3] == group]
-        names = [
-            pair[chosen]
-            for pair, chosen in zip([("other", "steep"), ("tails", "means"), ("costs", "rate")], group, strict=True)
-        ]
-        print(f"| {' | '.join(names)} | {sum(passes)} of {len(passes)} |")
+    for group, within in sorted(passes.items()):
+        print(f"| {' | '.join(group)} | {sum(within)} of {len(within)} |")
 
 
 if __name__ == "__main__":

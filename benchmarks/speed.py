@@ -51,10 +51,8 @@ def main() -> None:
             "max_num_batched_tokens": BUDGET,
             "num_gpu_blocks_override": peer.num_gpu_blocks,
         }
-        deployment, workload = (
-            jaxsim.deploy(MODEL, GPU, enable_prefix_caching=caching, **limits),
-            jaxsim.read_trace(trace),
-        )
+        deployment = jaxsim.deploy(MODEL, GPU, enable_prefix_caching=caching, **limits)
+        workload = jaxsim.read_trace(trace)
         summary = jaxsim.simulate(deployment, workload).summary
         if summary["completed"] != peer.completed:
             raise RuntimeError(
@@ -66,7 +64,7 @@ def main() -> None:
             f"--model={MODEL}",
             f"--gpu={GPU}",
             f"--trace={trace}",
-            f"--{'' if caching else 'no-'}enable-prefix-caching",
+            "--enable-prefix-caching" if caching else "--no-enable-prefix-caching",
         ]
         cold_s, cached_s = command_s(flags)
         print(

@@ -19,7 +19,7 @@ _RANK_WINDOWS = np.minimum(0.025, (1 - _FRACTIONS) / 2)
 # A request's chance of meeting a limit falls off over this fraction of the limit.
 _SLO_SOFTNESS = 0.02
 
-Summary = dict[str, Array]
+Summary = dict[str, Any]  # Scalars, on a device or on the host.
 
 
 class Slo(Module):
@@ -44,7 +44,8 @@ class Times(NamedTuple):
     first_token_s: Float[Array, "*n"]
     finish_s: Float[Array, "*n"]
 
-    def latencies_s(self, output_tokens: Int[ArrayLike, "*n"]) -> dict[str, Float[Array, "*n"]]:
+    def latencies_s(self, output_tokens: Int[ArrayLike, "*n"]) -> dict[str, Float[Column, "*n"]]:
+        """Each request's TTFT, TPOT and end-to-end latency."""
         return {
             "ttft": self.first_token_s - self.sent_s,
             "tpot": (self.finish_s - self.first_token_s) / jnp.maximum(output_tokens - 1, 1),
