@@ -73,12 +73,12 @@ def saturation(deployment: Deployment | Disaggregated, result: Result) -> Satura
     return Saturation(offered, max(sustainable, throughput), is_behind(throughput, offered) and offered > sustainable)
 
 
-def offered_rate(workload: Workload, served: int) -> float | None:
+def offered_rate(workload: Workload, served: int | np.integer) -> float | None:
     """The `served` requests per second of the time that the load takes to send, or None if it has no rate."""
     span_s = float(np.ptp(np.asarray(workload.arrival_s)))
     if workload.max_concurrency or not span_s or served < 2:
         return None
-    return served * (1 - 1 / len(workload)) / span_s  # There is one gap fewer than requests.
+    return int(served) * (1 - 1 / len(workload)) / span_s  # There is one gap fewer than requests.
 
 
 def is_behind(throughput: float, offered: float) -> bool:
@@ -86,7 +86,7 @@ def is_behind(throughput: float, offered: float) -> bool:
 
     An overloaded run does. So does any short one, since its last requests take time to finish.
     """
-    return throughput < _KEPT_UP * offered
+    return bool(throughput < _KEPT_UP * offered)
 
 
 def copies_to_fill(cluster: Cluster, workload: Workload) -> int:
