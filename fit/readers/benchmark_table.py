@@ -44,12 +44,16 @@ def is_benchmark_table(columns: Iterable[str]) -> bool:
 
 def read_benchmark_table(path: Path) -> list[Observation]:
     """Read each row. A column that is named as a setting of `deploy` gives it, and an unknown column is ignored."""
-    observations, cells = [], dict[str, str]()
-    for line, row in _checked_rows(path).to_dict("index").items():
+    rows, observations, cells = _checked_rows(path), [], dict[str, str]()
+    columns = [name for name in RECORDED_SETTINGS if name in rows]
+    servers: dict[tuple[str, ...], dict[str, Any]] = {}  # Many rows share one, which is checked once.
+    for line, row in rows.to_dict("index").items():
         name = row["id"] or f"line {line}"
         settings = {"model": row["model"], "gpu": row["gpu"]}
         if not row["refusal"]:  # Other engines spell their settings in their own ways.
-            settings |= _settings(row, f"{path}, line {line}")
+            if (texts := tuple(row[column] for column in columns)) not in servers:
+                servers[texts] = _settings(dict(zip(columns, texts, strict=True)), f"{path}, line {line}")
+            settings |= servers[texts]
         load = ClosedLoop(
             **{size: row[size] for size in LOAD},
             num_prompts=row["num_prompts"] or None,
@@ -108,9 +112,9 @@ def _checked_rows(path: Path) -> pd.DataFrame:
     return rows
 
 
-def _settings(row: Mapping[Any, Any], source: str) -> dict[str, Any]:
-    """The settings in the row's filled cells, converted and checked. Errors name `source`."""
-    filled = {name: text for name in RECORDED_SETTINGS if (text := row.get(name))}
+def _settings(texts: Mapping[str, str], source: str) -> dict[str, Any]:
+    """The settings in a row's filled cells, converted and checked. Errors name `source`."""
+    filled = {name: text for name, text in texts.items() if text}
     filled |= {name: filled[name].lower() for name in _PRECISIONS if name in filled}
     settings = {}
     for name, value in settings_in(filled, source).items():
