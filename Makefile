@@ -4,13 +4,16 @@ BIN := .venv/bin
 DEMO := simulate --model Meta-Llama-3.1-8B --gpu rtxpro6000 --input-len 1024 --output-len 256 \
 	--num-prompts 2000 --request-rate 6 --sensitivity
 
-.PHONY: demo test gpu lint install-check check-python
+.PHONY: demo test quick gpu lint install-check check-python
 
 demo: .venv/.installed
 	$(BIN)/jaxsim $(DEMO)
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2
+
+quick: .venv/.installed-dev
+	$(BIN)/pytest -n 2 -m "not slow"
 
 # On a machine with NVIDIA GPUs. The benchmark fails if JAX sees none, where the tests would skip.
 gpu: .venv/.installed-dev

@@ -2,9 +2,14 @@ import os
 from pathlib import Path
 
 import jax
+import jaxtyping
 import pytest
 
-from jaxsim.jax_settings import use_quicker_compiler
+# It takes effect as each module is first imported, so it comes before any of them.
+jaxtyping.install_import_hook("jaxsim", "shape_checks.check_shapes")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+from jaxsim.jax_settings import use_quicker_compiler  # noqa: E402
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 

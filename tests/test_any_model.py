@@ -20,6 +20,8 @@ from jaxsim.serving.sensitivity import inputs_of, scaled
 from jaxsim.specs import BUILTIN_GPUS, BUILTIN_MODELS, Gpu, load_gpu, load_model
 from jaxsim.step import uniform_batch
 
+pytestmark = pytest.mark.slow
+
 LLAMA = "Meta-Llama-3.1-8B"
 LOAD = jaxsim.generate(60, 700, 40, 5.0)
 SHEET = 'memory = "141GiB"\nmemory_bandwidth = "4800GB/s"\nbf16_tflops = 989\nfp8_tflops = 1978\n'

@@ -22,6 +22,8 @@ from jaxsim.fit.prediction.setups import ServingSetup
 from jaxsim.fit.readers import read_observations
 from jaxsim.training.scale import builtin_scale
 
+pytestmark = pytest.mark.slow
+
 SLOWER = {"dense": 1.15, "step_s": 2e-3}
 NAMES = ["dense", "moe", "head", "decode_attention", "step_s"]
 

@@ -11,6 +11,8 @@ from jaxsim import InputError, Slo
 from jaxsim.cli import app
 from jaxsim.serving.rate_search import sent_rate
 
+pytestmark = pytest.mark.slow
+
 MODEL, GPU = "Meta-Llama-3.1-8B", "rtxpro6000"
 SHAPE = {"num_prompts": 2000, "input_len": 1024, "output_len": 256, "range_ratio": 0.8}
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in (SHAPE | {"model": MODEL, "gpu": GPU}).items()]

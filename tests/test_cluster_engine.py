@@ -16,6 +16,8 @@ from jaxsim.serving import serve
 from jaxsim.serving.cluster import Cluster, KvTransfer, Pool, Router, padded_sizes_for
 from jaxsim.serving.schedulers import POLICIES
 
+pytestmark = pytest.mark.slow
+
 # Sums of these are exact, so that engines which tie in the plain cluster tie in the compiled one too.
 COST = ToyCost(step=2**-6, token=2**-11, context=2**-20, longest=2**-19, pair=2**-17, group_token=2**-12)
 

@@ -14,6 +14,8 @@ import jaxsim
 from jaxsim.serving import Scheduler, serve
 from jaxsim.serving.cluster import Cluster, KvTransfer, Pool
 
+pytestmark = pytest.mark.slow
+
 WORKLOAD = jaxsim.generate(4096, 300, 60, 3.0, range_ratio=0.9)
 SCHEDULER = Scheduler(64, 2048, 4000, 4096, enable_prefix_caching=False)
 COST, COSTS = ToyCost(context=4e-6, front_end_s=0.02), ("step", "token", "context", "pair", "front_end_s")

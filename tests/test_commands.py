@@ -16,6 +16,8 @@ from jaxsim.specs.parallelism import ALL2ALL_BACKENDS
 from jaxsim.training import Layout, valid_layouts
 from jaxsim.training.layout import FULL
 
+pytestmark = pytest.mark.slow
+
 LOAD = {"num_prompts": 8, "input_len": 8, "output_len": 8}
 
 

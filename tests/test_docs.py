@@ -1,5 +1,6 @@
 """The manual's snippets run, its commands parse, and its links lead somewhere."""
 
+import enum
 import importlib
 import inspect
 import operator
@@ -13,6 +14,8 @@ import pytest
 import typer
 
 from jaxsim.cli import app
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -97,11 +100,29 @@ def test_the_scripts_that_a_page_names_exist(path):
         assert (ROOT / script).exists(), script
 
 
-def test_the_api_page_names_what_exists_and_all_that_is_exported():
+def api_names():
+    """Each module of the API page, with the names that it lists."""
     _, *sections = re.split(r"^## `(.*)`$", (ROOT / "docs" / "api.md").read_text(), flags=re.MULTILINE)
     for name, section in zip(sections[::2], sections[1::2], strict=True):
-        module = importlib.import_module(name)
         listed = re.findall(r"`([\w.]+)`", " ".join(re.findall(r"^\|([^|]*)", section, re.MULTILINE)))
+        yield importlib.import_module(name), listed
+
+
+def test_the_api_page_names_what_exists_and_all_that_is_exported():
+    for module, listed in api_names():
         operator.attrgetter(*listed)(module)
-        if name in ("jaxsim", "jaxsim.fit", "jaxsim.report"):
+        if module.__name__ in ("jaxsim", "jaxsim.fit", "jaxsim.report"):
             assert {each for each in module.__all__ if not inspect.ismodule(getattr(module, each))} <= set(listed)
+
+
+def test_every_public_function_and_class_documents_each_argument():
+    undocumented = []
+    for module, listed in api_names():
+        for name in listed:
+            public = operator.attrgetter(name)(module)
+            if not callable(public) or (isinstance(public, type) and issubclass(public, Exception | enum.Enum)):
+                continue
+            described = re.findall(r"^ +\**(\w+):", inspect.getdoc(public) or "", re.MULTILINE)
+            arguments = inspect.signature(public).parameters.keys() - {"self"}
+            undocumented += [f"{name}({each})" for each in sorted(arguments - {*described})]
+    assert not undocumented, ", ".join(undocumented)

@@ -15,7 +15,7 @@ from jaxsim.serving import Scheduler, serve
 from jaxsim.step import Batch
 
 MICROSECOND = 1e-6
-SHARED_SETTINGS = [field.name for field in dataclasses.fields(Scheduler) if field.name != "policy"]
+SHARED_SETTINGS = [field.name for field in dataclasses.fields(Scheduler) if field.name not in ("policy", "graph_sizes")]
 
 
 def workload_of(requests, settings):

@@ -17,6 +17,8 @@ from jaxsim.fit.holdout import Fold, group_folds, held_out_errors, held_out_pred
 from jaxsim.fit.kernels import operators
 from jaxsim.fit.kernels.solver import fit_weights
 
+pytestmark = pytest.mark.slow
+
 # The most leave-one-context-out prefill error allowed, in percent.
 REAL_PROFILES = {"rtx4090-llama-3.1-8b": 3.5, "rtxpro6000-llama-3.1-8b": 2.5, "rtxpro6000-qwen3-30b-a3b": 2.5}
 # Off the profile's grid: prefill, equal and unequal decodes, and a mixed step.

@@ -18,6 +18,8 @@ from jaxsim.serving.engines import DEFAULT_ENGINE
 from jaxsim.specs import Parallelism, load_gpu, load_model
 from jaxsim.step import Shard, hardware_of, step_cost, uniform_batch
 
+pytestmark = pytest.mark.slow
+
 LARGE = 2 ** np.arange(25, 32)
 H100 = load_pack("h100")
 
@@ -194,7 +196,8 @@ def test_a_model_or_gpu_that_no_file_names_is_asked_for(tmp_path):
     with pytest.raises(InputError, match=r"does not say which model.*--model"):
         read_profile(folder, gpu="h100")
     a800, a100 = read_profile(folder, folder / "config.json", "A800").gpu, load_gpu("a100")
-    assert a800 == dataclasses.replace(a100, name="a800", link_bandwidth_bytes_per_s=200e9)
+    changes = {"name": "a800", "link_bandwidth_bytes_per_s": 200e9, "family": "", "source": a800.source}
+    assert a800 == dataclasses.replace(a100, **changes)
 
 
 @pytest.mark.parametrize("device", ["A100-SXM4-40GB", "NVIDIA H100 PCIe", "NVIDIA GH200 480GB", "AMD Instinct MI300X"])

@@ -8,6 +8,8 @@ from gradient_accuracy import MEANS, SETTINGS, errors_in_tolerances
 
 import jaxsim
 
+pytestmark = pytest.mark.slow
+
 
 def misses(deployment, workload):
     return {key: error for key, error in errors_in_tolerances(deployment, workload).items() if error > 1}

@@ -9,6 +9,8 @@ from jax import export, lax
 
 import jaxsim
 
+pytestmark = pytest.mark.slow
+
 launch = importlib.import_module("jaxsim.event_loop.launch")
 
 

@@ -17,6 +17,8 @@ from jaxsim.search.optimizer.relaxations import relaxation_of
 from jaxsim.search.optimizer.space import space_of
 from jaxsim.search.optimizer.trials import Trials
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.toml"))
 CHAT = {"model": "Meta-Llama-3.1-8B", "num_prompts": 200, "input_len": 600, "output_len": 100, "range_ratio": 0.5}
 JOB = {"model": "GPT-22B", "gpu": "h100", "gpus": 64, "global_batch_size": 64, "context_parallel_size": 1}

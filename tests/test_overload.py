@@ -8,6 +8,8 @@ from typer.testing import CliRunner
 import jaxsim
 from jaxsim.cli import app
 
+pytestmark = pytest.mark.slow
+
 LLAMA = "Meta-Llama-3.1-8B"
 
 

@@ -16,6 +16,8 @@ from jaxsim.fit import fit_profile
 from jaxsim.specs import load_gpu, load_model
 from jaxsim.topology import collective_s, make_fabric, strided_group
 
+pytestmark = pytest.mark.slow
+
 LLAMA = "Meta-Llama-3.1-8B"
 LOAD = {"num_prompts": 50, "input_len": 300, "output_len": 20, "request_rate": 8}
 

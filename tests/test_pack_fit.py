@@ -15,6 +15,8 @@ from jaxsim.fit.pack import UNNAMED_MLA_MODELS
 from jaxsim.fit.profiles.usable import TOO_FAST
 from jaxsim.specs import load_gpu
 
+pytestmark = pytest.mark.slow
+
 H100 = load_gpu("h100")
 # An MLA that shares no size with DeepSeek-V3's.
 SMALL_MLA = {

@@ -11,6 +11,8 @@ from jaxsim.costs import builtin_terms
 from jaxsim.costs.pack import PACK_FAMILIES
 from jaxsim.fit.kernels.derived import profile_ratios
 
+pytestmark = pytest.mark.slow
+
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "pack_serving.py"))
 
 

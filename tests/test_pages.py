@@ -13,7 +13,7 @@ from jaxsim.cli import app
 from jaxsim.report.sweep_plots import plot_effects, plot_trade_off
 from jaxsim.search import Objective
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+pytestmark = [pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning"), pytest.mark.slow]
 
 SIMULATE = "simulate --model Meta-Llama-3.1-8B --gpu rtx4090 --input-len 300 --num-prompts"
 TRAIN = "train --model Qwen3-30B-A3B --gpu h100 --gpus 64 --global-batch-size 64"

@@ -21,6 +21,8 @@ from jaxsim.step.experts import busiest_visits, most_active_experts
 from jaxsim.step.sources import operator_costs
 from jaxsim.topology import Group, collective_s, dispatch_s, joined_group, make_fabric, nested_groups, placed_group
 
+pytestmark = pytest.mark.slow
+
 LLAMA, QWEN, R1 = map(load_model, ("Meta-Llama-3.1-8B", "Qwen3-30B-A3B", "DeepSeek-R1"))
 WIDE = {"data_parallel_size": 32, "enable_expert_parallel": True}
 LOW_LATENCY = WIDE | {"all2all_backend": "deepep_low_latency"}
@@ -90,7 +92,7 @@ def test_a_dense_models_ranks_are_engines_and_those_of_a_mixture_step_together()
 @pytest.mark.parametrize(("gpus", "skew"), list(itertools.product((2, 8, 64), (0.0, 1.0))))
 def test_the_busiest_gpu_is_as_in_sampled_routing(gpus, skew):
     rng, split = np.random.default_rng(gpus), Parallelism(data=gpus, expert=True, expert_skew=skew)
-    for tokens in (8, 32, 128):
+    for tokens in np.array([8, 32, 128]):
         popularity = rng.gamma(1 / skew**2, size=(200, 1, 128)) if skew else 1
         chosen = np.argpartition(rng.exponential(size=(200, tokens, 128)) / popularity, 8)[..., :8]
         visits = np.stack([np.bincount(draw.ravel(), minlength=128) for draw in chosen]).reshape(200, gpus, -1)
@@ -157,7 +159,7 @@ def test_a_dispatch_loads_the_nic_as_sampled_tokens_do(merged):
 
 def test_vllms_all_reduce_is_the_packs_in_a_domain_and_nccls_across():
     shard = jaxsim.deploy(LLAMA, "h100").shard
-    sizes, groups = np.array([[8192.0], [3e6]]), Group([2, 8, 16, 8], [1, 1, 1, 2])
+    sizes, groups = np.array([[8192.0], [3e6]]), Group([[2, 8, 16, 8]], [[1, 1, 1, 2]])
     ours_s, nccl_s = (
         jax.jit(collective_s, static_argnums=1)(shard.fabric, kind, sizes, groups)
         for kind in ("graph_all_reduce", "all_reduce")

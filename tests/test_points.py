@@ -23,6 +23,8 @@ from jaxsim.specs import BUILTIN_GPUS, BYTES_PER_WEIGHT, ModelShape
 from jaxsim.specs.builtin_models import BUILTIN_MODELS
 from jaxsim.step.sources.pack import served_s
 
+pytestmark = pytest.mark.slow
+
 HEADER = "model,gpu,quantization,tensor_parallel_size,input_len,output_len,max_concurrency,mean_ttft_ms,mean_tpot_ms"
 LLAMA = "Meta-Llama-3.1-70B"
 

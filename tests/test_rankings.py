@@ -10,10 +10,12 @@ import pytest
 
 import jaxsim
 from jaxsim.serving.disaggregation import launch_refusal
-from jaxsim.specs import BUILTIN_GPUS, BUILTIN_MODELS, load_model
+from jaxsim.specs import BUILTIN_GPUS, BUILTIN_MODELS, ModelShape, load_model
 from jaxsim.specs.precision import ARITHMETIC
 from jaxsim.step import uniform_batch
 from jaxsim.topology import COLLECTIVE_KINDS, collective_s, make_fabric, strided_group
+
+pytestmark = pytest.mark.slow
 
 NOISE = 1.1  # Two packs are fitted apart, and each misses a kernel by up to about a tenth.
 FIGURES = [f"{name}_flops_per_s" for name in ("bf16", "fp8", "fp4")]
@@ -26,9 +28,7 @@ STEPS = np.array(
 )
 PREFILLS = np.arange(1, 2050)[:, None] * [0, 0, 1, 0]
 DECODES = np.arange(1, 1026)[:, None] * [1, 0, 0, 0] + [0, 1000, 0, 0]
-SMALL = dataclasses.replace(
-    load_model("Qwen3-8B"), name="Qwen3-0.6B", layers=28, hidden_size=1024, heads=16, intermediate_size=3072
-)
+SMALL = ModelShape("Qwen3-0.6B", 28, 1024, 16, 8, 128, 3072, 151936, 40960, qk_norm=True).model()
 MODELS = {(model.layers, model.hidden_size, model.experts): model for model in (*BUILTIN_MODELS[::-1], SMALL)}.values()
 
 
@@ -152,7 +152,7 @@ def test_a_larger_hb_domain_is_not_slower(gpu):
 
 @pytest.mark.parametrize("kind", COLLECTIVE_KINDS)
 def test_on_pcie_no_collective_gains_by_being_spread_over_hosts(kind):
-    domains, sizes_bytes = 2.0 ** np.arange(4)[:, None], 4.0 ** np.arange(6, 16)
+    domains, sizes_bytes = 2.0 ** np.arange(4)[:, None], 4.0 ** np.arange(6, 16)[None]
     for gpu, size in itertools.product(("l40s", "rtx4090", "rtxpro6000"), (2, 4, 8)):
         fabric = dataclasses.replace(make_fabric(gpu, 64), hb_domain_size=domains)
         times_s = np.asarray(collective_s(fabric, kind, sizes_bytes, strided_group(size, 1, domains)))

@@ -10,6 +10,8 @@ import jaxsim
 from jaxsim.report import perfetto, plot_latencies, plot_phases, plot_timeline, write_perfetto
 from jaxsim.report.load_plots import mean_count_passed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def result():

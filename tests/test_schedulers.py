@@ -19,6 +19,8 @@ from jaxsim.serving import Scheduler, serve
 from jaxsim.serving.cluster import Cluster, Pool, Router, padded_sizes_for
 from jaxsim.serving.schedulers import Fcfs, SchedulingPolicy
 
+pytestmark = pytest.mark.slow
+
 
 @dataclasses.dataclass(frozen=True)
 class LongestPrefixFirst(SchedulingPolicy):

@@ -9,6 +9,8 @@ from toy_cost import FIXED_STEP, ToyCost, alone
 import jaxsim
 from jaxsim.serving import Scheduler, serve
 
+pytestmark = pytest.mark.slow
+
 SLO = jaxsim.Slo(ttft_s=0.4, tpot_s=0.04)
 
 

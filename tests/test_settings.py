@@ -207,7 +207,6 @@ USES_OF_THE_NEW_FIELD = """
 import pathlib, pytest, typer, jaxsim
 from jaxsim.cli import app
 from jaxsim.fit.readers import read_observations
-from jaxsim.fit.readers import read_observations
 from jaxsim.search import Evaluator
 from jaxsim.search.command import serving_commands
 

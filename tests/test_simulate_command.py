@@ -9,6 +9,8 @@ from typer.testing import CliRunner
 import jaxsim
 from jaxsim.cli import app
 
+pytestmark = pytest.mark.slow
+
 MODEL = "--model Meta-Llama-3.1-8B --gpu rtx4090"
 LOAD = "--input-len 300 --output-len 20 --num-prompts 100 --request-rate 8"
 

@@ -21,6 +21,8 @@ from jaxsim.training import PRESETS, RECOMPUTE
 from jaxsim.training.recipe import Overlap
 from jaxsim.training.space import OPTIONS
 
+pytestmark = pytest.mark.slow
+
 
 def run(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

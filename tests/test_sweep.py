@@ -20,6 +20,8 @@ from jaxsim.specs import load_gpu
 from jaxsim.topology import bill_of_materials
 from jaxsim.training import RECOMPUTE, space
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).parent / "stored"
 # The first designs are invalid, so a first chunk has no metrics. All serving here has one shape.
 SERVING = """

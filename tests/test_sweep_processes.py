@@ -14,6 +14,8 @@ from pandas.testing import assert_frame_equal
 
 import jaxsim
 
+pytestmark = pytest.mark.slow
+
 SERVING = """
 model = "Meta-Llama-3.1-8B"
 gpu = "rtxpro6000"

@@ -19,6 +19,8 @@ from jaxsim.training import Layout, iteration, training_job
 from jaxsim.training.layout import SELECTIVE
 from jaxsim.training.scale import TRAINING_SCALE_FILE
 
+pytestmark = pytest.mark.slow
+
 paper = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "rail_only_paper.py")))
 
 

@@ -13,6 +13,8 @@ import pytest
 import jaxsim
 from jaxsim.costs.calibration import REGIME_FIELDS
 
+pytestmark = pytest.mark.slow
+
 WORKLOAD = jaxsim.generate(400, 600, 120, 12.0, range_ratio=0.9, prefix_len=200, num_prefixes=5)
 
 

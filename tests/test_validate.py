@@ -21,6 +21,8 @@ from jaxsim.fit.validation import Run
 from jaxsim.fit.validation.simulated import simulated_measurement
 from jaxsim.specs import load_gpu, load_model
 
+pytestmark = pytest.mark.slow
+
 TRAINING = {
     **{"run_id": "small", "model": "GPT-1.7B", "gpus": 8, "gpu_type": "A100-80GB", "global_batch": 64},
     **{"tp": 2, "pp": 1, "dp": 4, "cp": 1, "ep": 1, "interleave": 1, "micro_batch": 4, "recompute": "full"},

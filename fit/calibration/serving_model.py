@@ -17,6 +17,7 @@ from jaxsim.programs import KeptJit
 from jaxsim.serving import Deployment, Disaggregated, Result, serve
 from jaxsim.serving.buckets import bucket, padded_in_send_order
 from jaxsim.serving.cluster import Cluster
+from jaxsim.serving.derivative import is_replayed, stacked_jvp
 from jaxsim.workload import Workload
 
 _NUDGE = 1e-3  # Of a prior's spread. Cost tables are smooth, and all but linear, in each field.
@@ -64,10 +65,10 @@ class ServingModel:
             targets = self._targets[index]
             outputs, slopes = _outputs_and_slopes(cluster, tangents[key], setup.workload, self._is_small)
             relative = targets.rows_of(slopes) / targets.rows_of(outputs)
-            if isinstance(targets, Latencies) and not cluster.is_one_engine:
-                # Behind a router one request's slope is mostly noise, which would pass for information.
-                is_routed = np.array([not field.startswith("front_end") for field in self._fields])
-                relative[is_routed] = targets.smoothed(relative[is_routed])
+            if isinstance(targets, Latencies) and not is_replayed(cluster):
+                # From probes, one request's slope is mostly noise, which would pass for information.
+                is_probed = np.array([not field.startswith("front_end") for field in self._fields])
+                relative[is_probed] = targets.smoothed(relative[is_probed])
             rows.append(relative.T @ self._reaches[index])
         return np.concatenate(rows)
 
@@ -148,17 +149,11 @@ def _outputs_and_slopes(
 
 
 def _time_slopes(cluster: Cluster, tangents: Cluster, workload: Workload, log_rows: int) -> tuple[Any, ...]:
-    has_tangent = jax.tree.map(lambda each: each is not None, tangents, is_leaf=lambda each: each is None)
-    tables, rest = eqx.partition(cluster, has_tangent)
+    def run(cluster: Cluster) -> _Times:
+        return _times_of(serve(cluster, workload, log_rows=log_rows, may_overflow=False))
 
-    def run(tables: Cluster) -> _Times:
-        return _times_of(serve(eqx.combine(tables, rest), workload, log_rows=log_rows, may_overflow=False))
-
-    def along(tangent: Cluster) -> _Times:
-        _, slopes = jax.jvp(run, (tables,), (tangent,))
-        return slopes
-
-    return tuple(jax.vmap(along)(tangents))  # A kept program returns plain containers.
+    _, slopes = stacked_jvp(run, cluster, tangents)
+    return tuple(slopes)  # A kept program returns plain containers.
 
 
 _OPTIMISED = KeptJit(_time_slopes, "log_rows")

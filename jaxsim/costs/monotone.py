@@ -68,7 +68,7 @@ def products(left: Basis, right: Basis) -> Basis:
     return pairs.reshape(*pairs.shape[:-2], left.shape[-1] * right.shape[-1])
 
 
-def join(*bases: Basis) -> Basis:
+def join(*bases: Real[np.ndarray, "... _functions"]) -> Basis:
     rows = np.broadcast_shapes(*(basis.shape[:-1] for basis in bases))
     return np.concatenate([np.broadcast_to(basis, (*rows, basis.shape[-1])) for basis in bases], axis=-1)
 

@@ -179,7 +179,7 @@ def _priced_transfer(
     sizes = jnp.array([0, _TYPICAL_BYTES])
     latency_s, typical_s = jax.vmap(lambda side: send_s(side, sizes, apart, cross_rail, one_sided=True))(fabric).T
     source_s, destination_s = (typical_s - latency_s) / _TYPICAL_BYTES * token_bytes
-    return KvTransfer(*(time_s.reshape(1, 1) for time_s in (latency_s.max(), source_s, destination_s)))
+    return KvTransfer(latency_s.max(), source_s, destination_s)
 
 
 def _check_pair(prefill: Deployment, decode: Deployment) -> None:

@@ -57,7 +57,7 @@ def serve(
 def experiment_of(cluster: Cluster, workload: Workload, slo: Slo | None) -> Experiment:
     """The inputs checked, padded and given fixed types, so that a Python number and an array share one compilation."""
     _check(cluster, workload, slo)
-    transfer = jax.tree.map(lambda time_s: _typed(time_s, np.float64).reshape(()), cluster.transfer)
+    transfer = jax.tree.map(lambda time_s: _typed(time_s, np.float64), cluster.transfer)
     cluster = Cluster(tuple(map(_with_fixed_types, cluster.pools)), transfer)
     slo = jax.tree.map(lambda limit_s: _typed(limit_s, np.float64), slo)
     with_prefixes = any(pool.scheduler.enable_prefix_caching for pool in cluster.pools)

@@ -124,11 +124,11 @@ class Model:
         return _operators(self, tp, range(self.layers) if layers is None else layers, is_sequence_parallel_moe)
 
     def operators_of(self, kind: type[_Operator], tp: int = 1, layers: range | None = None) -> dict[_Operator, int]:
-        """Those of `operators` that are of one class, such as `Gemm`."""
+        """Those of `operators(tp, layers)` that are of the class `kind`, such as `Gemm`."""
         return {each: count for each, count in self.operators(tp, layers).items() if isinstance(each, kind)}
 
     def outer_operators(self, tp: int = 1) -> list[Operator]:
-        """What one GPU runs before the layers and after them."""
+        """What one of `tp` GPUs runs before the layers and after them."""
         context = self.context(tp)
         operators: list[Operator] = [
             Elementwise("embedding", 2 * self.hidden_size * BYTES_PER_ELEMENT, EMBEDDING),
@@ -139,6 +139,7 @@ class Model:
         return [*operators, context.all_reduce()] if tp > 1 else operators  # The embedding table is split.
 
     def head(self, tp: int = 1) -> Gemm:
+        """One GPU's part of the output head, when `tp` of them share it."""
         return Gemm("lm_head", GemmShape(math.ceil(self.vocab_size / tp), self.hidden_size), HEAD)
 
     def context(self, tp: int = 1, exceptions: Mapping[str, Precision] | None = None) -> LayerContext:
@@ -174,13 +175,13 @@ class Model:
         return sum(self.operators_of(Attention).values()) - self.sliding_layers
 
     def cache_bytes(self, tp: int = 1, layers: range | None = None) -> int:
-        """The KV cache that one token takes on one GPU, in `layers` or else in all."""
+        """The KV cache that one token takes on one GPU. `tp` and `layers` are as in `operators`."""
         attentions = self.operators_of(Attention, tp, layers).items()
         elements = sum(count * attention.shape.cached_size for attention, count in attentions)
         return int(elements * BYTES_PER_WEIGHT[self.kv_precision])
 
     def state_bytes(self, tp: int = 1, layers: range | None = None) -> int:
-        """The recurrent state that one request takes on one GPU, whatever its length."""
+        """The recurrent state that one request takes on one GPU. `tp` and `layers` are as in `operators`."""
         return sum(count * each.state_bytes for each, count in self.operators_of(Recurrence, tp, layers).items())
 
     # Routed experts. These are 0 for a dense model.
@@ -289,6 +290,7 @@ class Model:
         return [tp for tp in range(1, common + 1) if all(kind.splits_over(tp) for kind, _ in self.kinds)]
 
     def check_tensor_parallel_size(self, tp: int) -> None:
+        """Refuse a `tp` that is not among `tensor_parallel_sizes`."""
         if tp not in self.tensor_parallel_sizes:
             raise InputError(
                 f"{self.name} cannot be split over {tp} GPUs, which must share its heads and MLPs evenly. "
@@ -298,7 +300,11 @@ class Model:
     # Weights.
 
     def parameters(self, tensor_parallel_size: int = 1) -> int:
-        """The parameters on one GPU. Biases, vision towers and layers for multi-token prediction are left out."""
+        """Count the parameters on one GPU, without biases, vision towers or layers for multi-token prediction.
+
+        Args:
+            tensor_parallel_size: The GPUs that share each layer. By default 1, which gives the whole model's.
+        """
         return sum(self._weights(tensor_parallel_size, range(self.layers), None).values())
 
     def weight_bytes(

@@ -90,6 +90,7 @@ class Parallelism:
         return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(counts)])))
 
     def check(self, model: Model) -> None:
+        """Refuse a layout that `model` cannot be split in."""
         model.check_tensor_parallel_size(self.tensor)
         if self.pipeline > model.layers:
             raise InputError(

@@ -152,5 +152,5 @@ def _once_s(fabric: Fabric, kind: str, sent_bytes: Array, group: Group, experts_
     # The mean over the stages. The last of a domain sends to the first of the next, which is on another rail.
     leaving = (group.domains - 1) / (group.size - 1)
     apart = jnp.stack([0, group.domain_stride]).reshape(2, 1, 1)
-    inside_s, across_s = send_s(fabric, sent_bytes, apart, jnp.minimum(group.per_domain - 1, 1))
+    inside_s, across_s = send_s(fabric, sent_bytes[None], apart, jnp.minimum(group.per_domain - 1, 1))
     return inside_s + leaving * (across_s - inside_s)

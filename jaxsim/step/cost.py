@@ -1,6 +1,6 @@
 """The duration of one step, from a few table lookups. This is what the engine's loop runs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ LARGEST_GRAPH_TOKENS = 512
 HOST_BOUND_TOKENS = 800
 
 _Size = Int[ArrayLike, ""]
+_Stored = Any  # In NumPy while the tables are built on the host, and then in JAX.
 
 
 class Batch(NamedTuple):
@@ -45,20 +46,20 @@ class Batch(NamedTuple):
 class StepCost(Module):
     """Tables that give a step's time for the whole model. Their shapes are the same for any model, GPU and split."""
 
-    by_tokens: Float[Array, "token_cells 2"]  # Dense layers, their exchanges, and one rank's experts.
-    by_group_tokens: Float[Array, "group_cells 2"]  # The experts that several ranks share, and the gathers for them.
-    by_sequences: Float[Array, "sequence_cells 2"]  # The head, the gather of its logits, and the host's time.
-    by_decodes: Float[Array, "doublings entries"]  # The coefficients of sliding, decode and mixed attention.
-    by_prefill_tokens: Float[Array, "doublings 4"]  # Mixed attention's `chunk_coefficients`.
-    by_chunk: Float[Array, "chunk_cells 4"]  # Bilinear in tokens and cached tokens.
-    prefill_launch_s: Float[Array, ""]
-    uneven_by_tokens: Float[Array, "token_cells 4"]  # Of `by_tokens` in a pipeline: the experts' part, and the sends.
-    by_stage: Float[Array, "most_stages 2"]  # Its share of all layers, and of those with experts.
-    ranks: Float[Array, ""]  # That share the experts.
-    eager_s: Float[Array, ""]  # The least that the layers take when the host launches them one by one.
-    graph_tokens: Float[Array, ""]  # The most decodes that replay one CUDA graph; below 1 without any graphs.
-    front_end_s: Float[Array, ""]  # These two are the `Calibration`'s, for the engine to read.
-    front_end_token_s: Float[Array, ""]
+    by_tokens: Float[_Stored, "token_cells 2"]  # Dense layers, their exchanges, and one rank's experts.
+    by_group_tokens: Float[_Stored, "group_cells 2"]  # The experts that several ranks share, and the gathers for them.
+    by_sequences: Float[_Stored, "sequence_cells 2"]  # The head, the gather of its logits, and the host's time.
+    by_decodes: Float[_Stored, "doublings entries"]  # The coefficients of sliding, decode and mixed attention.
+    by_prefill_tokens: Float[_Stored, "doublings 4"]  # Mixed attention's `chunk_coefficients`.
+    by_chunk: Float[_Stored, "chunk_cells 4"]  # Bilinear in tokens and cached tokens.
+    prefill_launch_s: Float[_Stored, ""]
+    uneven_by_tokens: Float[_Stored, "token_cells 4"]  # Of `by_tokens` in a pipeline: the experts' part, and the sends.
+    by_stage: Float[_Stored, "most_stages 2"]  # Its share of all layers, and of those with experts.
+    ranks: Float[_Stored, ""]  # That share the experts.
+    eager_s: Float[_Stored, ""]  # The least that the layers take when the host launches them one by one.
+    graph_tokens: Float[_Stored, ""]  # The most decodes that replay one CUDA graph; below 1 without any graphs.
+    front_end_s: Float[_Stored, ""]  # These two are the `Calibration`'s, for the engine to read.
+    front_end_token_s: Float[_Stored, ""]
 
     def chunk_s(self, tokens: Int[ArrayLike, ""], cached: Int[ArrayLike, ""]) -> Float[Array, ""]:
         """The attention work of one prefill chunk, less the launch that the step's chunks share."""

@@ -29,7 +29,7 @@ def moe_features(shape: MoeShape) -> Basis:
     return terms(*(np.log2(size) for size in sizes), shape.skew)
 
 
-def expert_weights(shape: MoeShape) -> Sizes:
+def expert_weights(shape: MoeShape) -> Sizes | float:
     """The weights of one expert's three matrices, on one GPU."""
     return 3.0 * shape.hidden_size * shape.intermediate_size / shape.tp
 

@@ -8,6 +8,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
+from jaxsim.arrays import same_rank
 from jaxsim.costs.monotone import Seconds
 from jaxsim.costs.pack.attention import decode_work
 from jaxsim.costs.pack.collective import COLLECTIVES, Collective
@@ -87,11 +88,12 @@ class GpuPack(Module):
         """
         decodes = np.asarray(decodes, float)[..., None]
         operator, window = ("mla_decode", 0) if isinstance(shape, MlaShape) else ("decode", shape.window)
+        _, is_constant = same_rank(decodes, np.array([1, 0, 0]))
         if 0 < window <= _NARROW_WINDOW:
-            return self.time_s(operator, shape, decodes, decodes * window, window) * np.array([1, 0, 0])
+            return self.time_s(operator, shape, decodes, decodes * window, window) * is_constant
         _, context_sum, context_max = _PROBE_TOKENS * np.eye(3)
         probes_s = self._price(operator, shape, decode_work(shape, decodes, context_sum, context_max, as_line=True))
-        return (probes_s - probes_s[..., :1] * np.array([0, 1, 1])) / np.array([1, _PROBE_TOKENS, _PROBE_TOKENS])
+        return (probes_s - probes_s[..., :1] * (1 - is_constant)) / np.where(is_constant, 1, _PROBE_TOKENS)
 
     def time_s(self, operator: str, shape: Shape, *sizes: ArrayLike) -> Seconds:
         """Any of `OPERATORS`, at the sizes that it names."""

@@ -6,7 +6,7 @@ from jaxtyping import ArrayLike, Float
 from jaxsim.module import Module
 from jaxsim.specs.precision import ARITHMETIC, BYTES_PER_WEIGHT, Precision
 
-Rate = Float[ArrayLike, ""]
+Rate = Float[ArrayLike, "*#designs"]
 
 
 class SpecSheet(Module):

@@ -16,6 +16,7 @@ from jaxsim.search.optimizer.space import Axis, Points
 from jaxsim.search.optimizer.trials import Trials
 from jaxsim.search.serving_evaluator import design_metrics
 from jaxsim.search.training_evaluator import cluster_metrics
+from jaxsim.serving.derivative import stacked_jvp
 from jaxsim.topology import FABRICS, Prices
 from jaxsim.training import Layout
 from jaxsim.training.iteration import evaluate
@@ -165,4 +166,4 @@ def _linearized_simulation(numbers: Any, others: Any, tangents: Any) -> Any:
     def metrics(numbers: Any) -> Any:
         return eqx.filter(design_metrics(*eqx.combine(numbers, others)), eqx.is_inexact_array)
 
-    return jax.vmap(lambda tangent: jax.jvp(metrics, (numbers,), (tangent,)), out_axes=(None, 0))(tangents)
+    return stacked_jvp(metrics, numbers, tangents)

@@ -51,16 +51,17 @@ class Outcome(NamedTuple):
     counts: Counts
 
 
-def derivative_for(cluster: Cluster, workload: Workload, log_rows: int | None, may_overflow: bool) -> Derivative:
-    """`Replay` for one first-come first-served rank of one stage, which is what it models, and otherwise `Probes`.
+def is_replayed(cluster: Cluster) -> bool:
+    """Whether it is what `Replay` models: one first-come first-served rank of one stage."""
+    return cluster.is_one_engine and cluster.pools[0].scheduler.is_fcfs
 
-    `log_rows` and `may_overflow` are as in `serve`.
-    """
-    scheduler = cluster.pools[0].scheduler
-    if not (cluster.is_one_engine and scheduler.is_fcfs):
+
+def derivative_for(cluster: Cluster, workload: Workload, log_rows: int | None, may_overflow: bool) -> Derivative:
+    """`Replay` where it applies, and otherwise `Probes`. `log_rows` and `may_overflow` are as in `serve`."""
+    if not is_replayed(cluster):
         return Probes()
     if log_rows is None:
-        log_rows = estimate_log_rows(scheduler, workload)
+        log_rows = estimate_log_rows(cluster.pools[0].scheduler, workload)
     return Replay(padded_log_rows(log_rows), may_overflow)
 
 
