@@ -14,6 +14,7 @@ from jaxsim.jax_settings import use_quicker_compiler  # noqa: E402
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 use_quicker_compiler()
+jax.config.update("jax_disable_most_optimizations", True)  # The tests compile for longer than they compute.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -23,12 +24,6 @@ def shared_compilations(tmp_path_factory, worker_id):
     empty = (folder if worker_id == "master" else folder.parent) / "compiled"
     jax.config.update("jax_compilation_cache_dir", os.environ.get("JAXSIM_TEST_CACHE", str(empty)))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def optimisation(request):
-    """Machine code is optimised only for the modules that are marked as computing for longer than they compile."""
-    jax.config.update("jax_disable_most_optimizations", request.node.get_closest_marker("optimised") is None)
 
 
 @pytest.fixture(scope="session")

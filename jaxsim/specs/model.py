@@ -161,16 +161,16 @@ class Model:
     def has_latent_attention(self) -> bool:
         return any(isinstance(attention.shape, MlaShape) for attention in self.operators_of(Attention))
 
-    @property
+    @functools.cached_property
     def sliding_window(self) -> int:
         """In tokens, or 0 if every layer sees the whole context."""
         return max((attention.shape.window for attention in self.operators_of(Attention)), default=0)
 
-    @property
+    @functools.cached_property
     def sliding_layers(self) -> int:
         return sum(count for attention, count in self.operators_of(Attention).items() if attention.shape.window)
 
-    @property
+    @functools.cached_property
     def full_attention_layers(self) -> int:
         return sum(self.operators_of(Attention).values()) - self.sliding_layers
 
@@ -283,15 +283,19 @@ class Model:
 
     # Tensor parallelism.
 
-    @functools.cached_property
+    def splits_over(self, tp: int) -> bool:
+        """Whether `tp` GPUs can share each of its layers."""
+        return tp >= 1 and all(kind.splits_over(tp) for kind, _ in self.kinds)
+
+    @property
     def tensor_parallel_sizes(self) -> list[int]:
         """All that its dimensions allow."""
         common = math.gcd(*(size for kind, _ in self.kinds for size in kind.split_sizes))
-        return [tp for tp in range(1, common + 1) if all(kind.splits_over(tp) for kind, _ in self.kinds)]
+        return [tp for tp in range(1, common + 1) if self.splits_over(tp)]
 
     def check_tensor_parallel_size(self, tp: int) -> None:
         """Refuse a `tp` that is not among `tensor_parallel_sizes`."""
-        if tp not in self.tensor_parallel_sizes:
+        if not self.splits_over(tp):
             raise InputError(
                 f"{self.name} cannot be split over {tp} GPUs, which must share its heads and MLPs evenly. "
                 f"Choose a tensor-parallel size from {', '.join(map(str, self.tensor_parallel_sizes))}."

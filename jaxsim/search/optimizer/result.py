@@ -180,7 +180,7 @@ def _commands(trials: Trials, best: int) -> tuple[list[Command], list[str]]:
         return serving_commands(built.deployment, trial), built.deployment.notes()
     layout = trial.layout
     notes = layout_notes(built.job, layout)
-    if layout.tp in built.job.model.tensor_parallel_sizes:
+    if built.job.model.splits_over(layout.tp):
         return [megatron_command(built.job, layout)], notes
     # The Rail-only paper's assumptions allow such a layout.
     return [], [*notes, f"Megatron-LM cannot run this layout: TP {layout.tp} does not divide the heads and the MLP."]
