@@ -117,8 +117,9 @@ def test_random_small_clusters_match_the_plain_cluster(policies, modes):
 def test_a_deployment_takes_the_policy():
     workload = jaxsim.make_workload([0.0] * 3, [3000, 2000, 1000], [5] * 3)
     settings = {"max_num_seqs": 1, "front_end_token_s": 0.0}
-    deployment = jaxsim.deploy("Meta-Llama-3.1-8B", "h100", scheduling_policy=ShortestPromptFirst()).replace(**settings)
-    assert np.argsort(jaxsim.simulate(deployment, workload).first_token_s).tolist() == [2, 1, 0]
+    deployment = jaxsim.deploy("Meta-Llama-3.1-8B", "h100", scheduling_policy=ShortestPromptFirst())
+    assert np.argsort(jaxsim.simulate(deployment.replace(**settings), workload).first_token_s).tolist() == [2, 1, 0]
+    assert "the shortest-prompt-first scheduling policy" in jaxsim.expected_error(deployment).outside
 
 
 def test_elasticities_match_wide_slopes():

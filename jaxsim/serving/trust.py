@@ -136,6 +136,7 @@ def _unmeasured_settings(pool: Deployment) -> list[str]:
         "changed links": split.gpus > 1 and any(pool.numbers[name] != rate for name, rate in links.items()),
         "an engine across HB domains": split.gpus > pool.fabric.hb_domain_size,
         "no CUDA graphs": pool.scheduler.enforce_eager,
+        f"the {pool.scheduler.policy.name} scheduling policy": not pool.scheduler.is_fcfs,
         "no async scheduling": not pool.scheduler.async_scheduling,
     }
     degrees = {f"{name}_parallel_size": getattr(split, name) for name in ("tensor", "pipeline", "data")}
