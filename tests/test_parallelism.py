@@ -141,10 +141,10 @@ def test_a_domain_that_does_not_divide_the_gpus_is_exact_in_value_and_follows_th
     def data_group(domain):
         return nested_groups([8, 10], domain)[1]
 
-    groups, slopes = jax.jit(jax.vmap(lambda k: jax.jvp(data_group, (k,), (1.0,))))(jnp.array([36.0, 72.0, 72.5, 96]))
-    assert groups.domains.tolist() == pytest.approx([3, 2, 80 / 72.5, 1])  # 4 + 3 + 3 ranks, 5 + 5, relaxed, and 10.
+    groups, slopes = jax.jit(jax.vmap(lambda k: jax.jvp(data_group, (k,), (1.0,))))(jnp.array([36.0, 72.0, 79.5, 96]))
+    assert groups.domains.tolist() == pytest.approx([3, 2, 1.5, 1])  # 4 + 3 + 3 ranks, 5 + 5, halfway, and 10.
     assert groups.evenness.tolist() == pytest.approx([0.9, 1, 1, 1])
-    assert slopes.domains.tolist() == pytest.approx([-80 / 36**2, -80 / 72**2, -80 / 72.5**2, 0])
+    assert slopes.domains.tolist() == pytest.approx([-80 / 36**2, -80 / 72**2, -80 / 79.5**2, 0])
 
 
 @pytest.mark.parametrize("merged", [False, True])
@@ -237,22 +237,21 @@ def test_a_rank_waits_for_the_other_ranks_tokens(everything):
 @pytest.mark.parametrize("backend", ["allgather_reducescatter", "deepep_low_latency"])
 def test_exchanges_have_the_slopes_of_their_times_on_every_fabric(backend):
     deployment = jaxsim.deploy(R1, "h200", **WIDE, all2all_backend=backend, hb_bandwidth="100GB/s")
-    names = "hb_domain_size", "hb_bandwidth", "nic_bandwidth"
-    now = np.array([12.5, 100e9, 50e9])
+    names, now = ("hb_bandwidth", "nic_bandwidth"), np.array([100e9, 50e9])
 
     def log_time(log_factors, kind):
         changed = deployment.replace(fabric=kind, **dict(zip(names, now * jnp.exp(log_factors), strict=True)))
         return jnp.log(sum(times_s[1, 256] for times_s in communication_times(changed.shard, Calibration()).values()))
 
     # One program gives the values on both sides and the derivative between.
-    steps = np.array([-0.02, 0, 0.02])[:, None, None] * np.eye(3)
+    steps = np.array([-0.02, 0, 0.02])[:, None, None] * np.eye(2)
     along = jax.jit(lambda at, direction, kind: jax.jvp(lambda x: log_time(x, kind), (at,), (direction,)))
     for kind in range(3):
         (low, _), (_, slopes), (high, _) = (
-            np.transpose([along(*each, kind) for each in zip(at, np.eye(3), strict=True)]) for at in steps
+            np.transpose([along(*each, kind) for each in zip(at, np.eye(2), strict=True)]) for at in steps
         )
         assert slopes == pytest.approx((high - low) / 0.04, abs=0.01)
-        assert slopes[1] + slopes[2] < -0.5
+        assert slopes.sum() < -0.5
 
 
 def test_a_larger_domain_helps_up_to_the_size_of_the_group_on_every_fabric():

@@ -232,7 +232,7 @@ def _nic_s(fabric: Fabric, kind: str, sent_bytes: Values, leaving: Values) -> Va
     """The NIC's time, or the leaf's uplinks' if they take longer over the share that leaves it."""
     # Uplinks that do not block are exactly full when all leaves, and that tie must not give `leaving` a slope.
     leaving = jnp.where(fabric.oversubscription > 1, leaving, lax.stop_gradient(leaving))
-    uplink_load = leaving * fabric.oversubscription * fabric.has_uplinks
+    uplink_load = leaving * fabric.oversubscription * fabric.uplink_share
     s_per_byte = 1 / (fabric.nic.bandwidth_bytes_per_s * fabric.nic_efficiency[kind])
     return sent_bytes * s_per_byte * jnp.where(uplink_load >= 1, uplink_load, 1)
 

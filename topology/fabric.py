@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import ArrayLike, Int
 
 from jaxsim.arrays import as_float
@@ -103,6 +104,13 @@ class Fabric(Module):
     def has_uplinks(self) -> Flags:
         """Whether one switch is too small for a network."""
         return clos.exceeds(self.endpoints, self.radix)
+
+    @property
+    def uplink_share(self) -> Values:
+        """`has_uplinks` as 1 or 0, falling evenly between the two whole domain sizes at which a rail loses them."""
+        least_size_without = clos.rounded_up(self.gpus / self.radix)
+        of_rails = lax.stop_gradient(jnp.clip(least_size_without - self.hb_domain_size, 0, 1))
+        return jnp.where(self.is_kind("rail-only"), of_rails, self.has_uplinks)
 
     @property
     def gpus_per_leaf(self) -> Values:

@@ -6,9 +6,9 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import ArrayLike, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxsim.arrays import as_float
+from jaxsim.arrays import as_float, same_rank
 from jaxsim.errors import InputError
 from jaxsim.module import Module
 from jaxsim.topology import clos
@@ -90,23 +90,28 @@ def nested_groups(degrees: Sequence[ArrayLike], hb_domain_size: ArrayLike) -> li
 
     Args:
         degrees: The parallel degrees, innermost first, such as (TP, DP, PP).
-        hb_domain_size: The GPUs in an HB domain. If it is fractional, so is the count of domains. Every derivative is
-            that of this relaxation.
+        hb_domain_size: The GPUs in an HB domain. Between two whole sizes, each group lies between its two placements.
 
     Returns:
-        The group of each degree.
+        The group of each degree. Placements change in steps, so derivatives follow the trend through those: they are as
+        if a group could take a fraction of a domain.
     """
     room, stride, groups = as_float(hb_domain_size), as_float(1), []
-    is_whole = room % 1 == 0
+    size_below, share = jnp.divmod(lax.stop_gradient(room), 1)
+    whole_rooms = jnp.stack([size_below, size_below + 1], axis=-1)
     for degree in map(as_float, degrees):
-        relaxed = jnp.where(degree > 1, degree / jnp.clip(room, 1, degree), 1)
-        whole = jnp.ceil(degree / jnp.maximum(clos.rounded_down(room), 1))
-        domains = clos.with_slope_of(relaxed, jnp.where(is_whole, whole, relaxed))
-        per_domain = degree / domains
-        evenness = lax.stop_gradient(jnp.where(is_whole, jnp.floor(per_domain) / per_domain, 1))
-        groups.append(Group(per_domain, domains, domain_stride=stride, evenness=evenness))
-        room, stride = room / degree, stride * domains
+        fixed_degree, whole_rooms = same_rank(lax.stop_gradient(degree)[..., None], whole_rooms)
+        built = jnp.ceil(fixed_degree / jnp.maximum(clos.rounded_down(whole_rooms), 1))
+        evenness = _between(jnp.floor(fixed_degree / built) / (fixed_degree / built), share)
+        trend = jnp.where(degree > 1, degree / jnp.clip(room, 1, degree), 1)
+        domains = clos.with_slope_of(trend, _between(built, share))
+        groups.append(Group(degree / domains, domains, domain_stride=stride, evenness=evenness))
+        room, whole_rooms, stride = room / degree, whole_rooms / fixed_degree, stride * domains
     return groups
+
+
+def _between(ends: Float[Array, "*#designs 2"], share: Values) -> Values:
+    return ends[..., 0] + share * (ends[..., 1] - ends[..., 0])
 
 
 def joined_group(inner: Group, outer: Group) -> Group:

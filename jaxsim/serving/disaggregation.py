@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.core import Tracer
 from jaxtyping import ArrayLike, Float
 
@@ -175,7 +176,7 @@ def _priced_transfer(
     domains = jnp.where(are_apart & (whole.domains < 2), 2, whole.domains)
     apart = jnp.where(domains > 2, domains / 2, domains - 1)
     # A GPU and its peer are on the same rail only if equal tensor-parallel groups fill the domains.
-    cross_rail = aligned_gpus < fabric.hb_domain_size.max()
+    cross_rail = lax.stop_gradient(jnp.clip(fabric.hb_domain_size.max() - aligned_gpus, 0, 1))
     sizes = jnp.array([0, _TYPICAL_BYTES])
     latency_s, typical_s = jax.vmap(lambda side: send_s(side, sizes, apart, cross_rail, one_sided=True))(fabric).T
     source_s, destination_s = (typical_s - latency_s) / _TYPICAL_BYTES * token_bytes
