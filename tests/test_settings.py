@@ -121,8 +121,10 @@ def test_a_setting_works_alike_wherever_it_is_given(name, case, from_command_lin
     in_a_study, line = design(**given)
     assert same(in_a_study, deployed)
     flag = ("no-" if value is False else "") + name.replace("_", "-")
-    assert (flag in options(line)) == setting.launch == (flag in VLLM_FLAGS)
-    if setting.launch:
+    assert setting.launch == (flag in VLLM_FLAGS)
+    is_passed = setting.launch and name != "scheduling_policy"  # vLLM lacks the only other policy.
+    assert (flag in options(line)) == is_passed
+    if is_passed:
         assert options(line)[flag] == (isinstance(value, bool) or str(value))
 
     if setting.stored_at:
@@ -167,7 +169,9 @@ def test_a_price_by_name_overrides_the_others_given_whole():
 def test_a_scheduling_policy_is_a_name_or_an_object_and_by_default_the_engines():
     assert jaxsim.deploy(**BASE).scheduler.policy == POLICIES["fcfs"]
     deployment, line = design(**BASE, scheduling_policy=OtherPolicy())
-    assert (deployment.scheduler.policy, options(line)["scheduling-policy"]) == (OtherPolicy(), "other")
+    assert deployment.scheduler.policy == OtherPolicy()
+    assert "scheduling-policy" not in options(line)  # vLLM would reject it.
+    assert "lacks the other scheduling policy" in " ".join(serving_commands(deployment, BASE)[0].notes)
     assert deployment.replace(scheduling_policy="fcfs").scheduler.policy == POLICIES["fcfs"]
     with pytest.raises(jaxsim.InputError, match=r"--scheduling-policy priority is not modelled.*fcfs"):
         jaxsim.deploy(**BASE, scheduling_policy="priority")

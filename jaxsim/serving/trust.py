@@ -132,6 +132,7 @@ def _unmeasured_settings(pool: Deployment) -> list[str]:
     differs = {
         f"{gpu.name} (measured: {', '.join(fit.measured['gpu'])})": gpu.name not in fit.measured["gpu"],
         f"{kind} on this GPU": MEASURED_KERNELS.name in groups and groups[-1] not in fit.measured["kernels"],
+        "recurrent layers": model.state_bytes() > 0,
         "changed GPU speeds": gpu.name in fit.measured["gpu"] and is_scaled(pool.shard),
         "changed links": split.gpus > 1 and any(pool.numbers[name] != rate for name, rate in links.items()),
         "an engine across HB domains": split.gpus > pool.fabric.hb_domain_size,

@@ -46,7 +46,7 @@ def settings_to_pass(pool: "jaxsim.Deployment", given: Mapping[str, Any]) -> dic
             continue
         if setting.stored_at and value_at(pool, place_of(setting)) is None:  # It was given as "off".
             continue
-        values[name] = getattr(value, "name", value)  # An object, such as a scheduling policy, goes by its name.
+        values[name] = getattr(value, "name", value)  # A scheduling policy goes by its name.
     return values
 
 

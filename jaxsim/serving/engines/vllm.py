@@ -202,9 +202,11 @@ def _launch_line(
     options |= {name: value for name, value in settings_to_pass(pool, given).items() if name not in options}
     options["async_scheduling"] = pool.scheduler.async_scheduling  # Its default differs between releases.
     options["trust_remote_code"] = checkpoint.has_own_code or None
-    line = f"vllm serve {checkpoint.word} {shlex.join(_arguments(options | nixl_options))}"
-
     notes = [checkpoint.note] if checkpoint.note else []
+    if not pool.scheduler.is_fcfs:
+        options["scheduling_policy"] = None
+        notes.append(f"vLLM lacks the {pool.scheduler.policy.name} scheduling policy. This line starts it with fcfs.")
+    line = f"vllm serve {checkpoint.word} {shlex.join(_arguments(options | nixl_options))}"
     if checkpoint.converted_to == "fp8_block":
         notes.append(f"vLLM 0.36 has --quantization {options['quantization']}; 0.19 has not.")
     if (hosts := hosts_for(pool.parallelism, pool.hardware.gpu)) > 1:
