@@ -1,7 +1,7 @@
 """Copies of a program's state, so that code written for one engine or rank runs any number of them."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Shaped
+from jaxtyping import Array, ArrayLike, DTypeLike, Shaped
 
 from jaxsim.event_loop.machine import Machine, Memory, Part
 
@@ -54,7 +54,7 @@ class Bank:
                 return table.array[:, cells.index(cell)].at[self.index].set(selected)
         return selected[None]
 
-    def _row(self, cells: list[int], dtype: jnp.dtype | type) -> Array:
+    def _row(self, cells: list[int], dtype: DTypeLike) -> Array:
         return jnp.stack([self.machine.cells[cell].astype(dtype) for cell in cells])
 
 

@@ -59,7 +59,7 @@ def plot_latencies(results: Result | Mapping[str, Result], slo: Slo | None = Non
 
 
 def _distribution(axes: "Axes", samples_ms: np.ndarray, label: str) -> None:
-    values_ms = np.quantile(np.sort(samples_ms), _FRACTIONS, method="inverted_cdf") if len(samples_ms) else []
+    values_ms = np.quantile(np.sort(samples_ms), _FRACTIONS, method="inverted_cdf") if len(samples_ms) else samples_ms
     axes.plot(values_ms, 100 * _FRACTIONS[: len(values_ms)], label=label, linewidth=1.6)
 
 

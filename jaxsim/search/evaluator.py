@@ -125,7 +125,7 @@ class Evaluator:
 
     def _typed(self, name: str, values: np.ndarray) -> np.ndarray:
         setting = SETTINGS[self.study.kind][name]
-        dtype = np.dtype(object if setting.type is str else setting.type)
+        dtype: np.dtype = np.dtype(object if setting.type is str else setting.type)
         if values.dtype == dtype:
             return values
         codes, distinct = pd.factorize(values, use_na_sentinel=False)

@@ -55,9 +55,9 @@ class DesignResults:
                     if values.dtype != object:
                         break
         if any(refusals):
-            codes = np.broadcast_to(codes, index.shape)
-            refused = (refusals != "")[codes]
-            self.refuse(index[refused], refusals[codes[refused]])
+            by_design = np.broadcast_to(codes, index.shape)
+            refused = (refusals != "")[by_design]
+            self.refuse(index[refused], refusals[by_design[refused]])
 
 
 def constant_column(value: Any, count: int) -> np.ndarray:

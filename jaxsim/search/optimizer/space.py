@@ -131,7 +131,8 @@ def _buildable(study: Study, name: str, span: Range) -> list[Any]:
 def _levels(span: Range) -> list[Any]:
     """All of a range's levels. A continuous range is taken to three digits, or to more if it is narrow."""
     step = span.step or int(span.integer)
-    values = (np.geomspace if span.min > 0 else np.linspace)(span.min, span.max, _MOST_LEVELS)
+    extent = span.min, span.max, _MOST_LEVELS
+    values = np.geomspace(*extent) if span.min > 0 else np.linspace(*extent)
     if step:
         last = math.floor((span.max - span.min) / step + 1e-9)
         steps = np.arange(last + 1) if last < _MOST_LEVELS else np.minimum(np.rint((values - span.min) / step), last)

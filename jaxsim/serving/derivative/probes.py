@@ -45,7 +45,7 @@ class Probes(Derivative):
 
         def time_change_s(probed_s: Array) -> Array:
             slopes_s = (probed_s[kinds:-1] - probed_s[:kinds]) / (2 * windows[:, None])
-            return change.workload.arrival_s + amounts @ slopes_s
+            return amounts @ slopes_s + change.workload.arrival_s
 
         def statistic_change(probed: Array) -> Array:
             return amounts @ central_slope(probed[-1], probed[:-1].reshape(2, kinds), windows)

@@ -1,7 +1,7 @@
 """One data-parallel rank's requests and KV cache. A replica without data parallelism has one rank."""
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, DTypeLike
 
 from jaxsim.arrays import next_power_of_two
 from jaxsim.event_loop import (
@@ -128,7 +128,7 @@ class Rank(Part, RankView):
         self.results = Mailbox(storage)  # Requests whose last token is planned, by the jump after which they finish.
         self.transfers = Mailbox(storage) if is_disaggregated else None  # Requests, by when their KV transfer ends.
 
-        def by_request(dtype: type) -> Memory:
+        def by_request(dtype: DTypeLike) -> Memory:
             return Memory(machine, jnp.zeros(capacity, dtype))
 
         self.tokens = Memory(machine, jnp.asarray(workload.prompt_tokens))  # Prompt and generated, at admission.
