@@ -229,8 +229,10 @@ def _check_columns(job: Job, columns: Columns, index: Index, results: DesignResu
         results.check(index, values, functools.partial(check, name))
     domains, radixes = columns["hb_domain_size"], columns["radix"]
     for group in group_rows([values[index] for values in (domains, radixes) if not is_constant(values)], len(index)):
-        sizes = job.gpus, domains[index[group[0]]].item(), radixes[index[group[0]]].item()
-        results.check(index[group], columns["oversubscription"], functools.partial(check_sizes, *sizes))
+        alike: np.ndarray = index[group]
+        first = int(alike[0])
+        sizes = job.gpus, domains.item(first), radixes.item(first)
+        results.check(alike, columns["oversubscription"], functools.partial(check_sizes, *sizes))
 
 
 def _codes(field: str, values: np.ndarray) -> np.ndarray:

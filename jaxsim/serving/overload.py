@@ -133,7 +133,9 @@ def sample_of(workload: Workload) -> Workload:
     places = starts[:, None] + np.arange(_MOST_PROBED // _STRETCHES)
     rows = places if workload.send_order is None else np.asarray(workload.send_order)[places]
     arrival_s = np.asarray(workload.arrival_s)
-    sent_s = np.cumsum(np.diff(arrival_s[rows], axis=1, prepend=arrival_s[rows[:, :1]]))
+    by_stretch_s: np.ndarray = arrival_s[rows]
+    gaps_s = np.diff(by_stretch_s, axis=1, prepend=by_stretch_s[:, :1])
+    sent_s = np.cumsum(gaps_s)
     sample_span_s = np.ptp(arrival_s) * _MOST_PROBED / len(workload)  # At the whole load's mean rate.
     return replace(workload.select(rows.ravel()), arrival_s=sent_s * sample_span_s / (sent_s[-1] or 1))
 
