@@ -26,6 +26,7 @@ from jaxsim.serving.disaggregation import launch_refusal
 from jaxsim.serving.engines import LaunchLine, StepLimits, Vllm
 from jaxsim.serving.load import workload_of
 from jaxsim.serving.replacing import place_of, value_at
+from jaxsim.serving.scheduler import GraphSizes
 from jaxsim.serving.schedulers import POLICIES, Fcfs
 from jaxsim.settings import LOAD_SETTINGS, SERVING_SETTINGS
 from jaxsim.topology import Prices
@@ -179,6 +180,7 @@ def test_a_scheduling_policy_is_a_name_or_an_object_and_by_default_the_engines()
 
 class OtherEngine(Vllm):
     name = "Other"
+    graph_sizes = GraphSizes(spacings=((0, 32),), most_tokens=64, tokens_per_seq=100)
 
     def defaults(self):
         return {"scheduling_policy": OtherPolicy(), "block_size": 32, "enable_prefix_caching": False}
@@ -198,6 +200,7 @@ def test_an_engine_gives_the_defaults_the_rules_and_the_line(monkeypatch):
     deployment, line = design(**BASE, enable_prefix_caching=True)
     scheduler = deployment.scheduler
     assert (scheduler.max_num_batched_tokens, scheduler.max_num_seqs, scheduler.block_size) == (1000, 10, 32)
+    assert scheduler.padded_tokens(jax.numpy.array([5, 33, 65])).tolist() == [32, 64, 65]
     assert (scheduler.policy, scheduler.enable_prefix_caching) == (OtherPolicy(), True)
     assert (launch_refusal(deployment), line) == ("Other would not start: it is a toy.", "other Qwen3-30B-A3B")
 

@@ -28,6 +28,8 @@ from jaxsim.search.variables import RANGE_KEYS, Choices, Range, Variable, checke
 from jaxsim.serving.load import slo_of
 from jaxsim.settings import POOL_PREFIXES, Setting
 
+STUDY_VERSION = 1
+
 _REQUIRED: dict[Kind, tuple[str, ...]] = {"serving": ("model",), "training": ("model", "gpu", "gpus")}
 _OWN_KEYS = ("maximize", "minimize", "constraints", "prefill", "decode", "variables")
 
@@ -233,9 +235,6 @@ def _flattened(settings: Mapping[str, Any], kind: Kind, prefix: str = "") -> Set
             raise InputError(f"{flag(min(twice))} is given twice. Keep one.")
         named |= inner
     return named
-
-
-STUDY_VERSION = 1
 
 
 def read_study(path: str | Path) -> Study:
