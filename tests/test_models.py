@@ -1,6 +1,7 @@
+"""Reading models: their sizes and precisions, by name or from a config."""
+
 import dataclasses
 import json
-import re
 import sys
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -9,16 +10,8 @@ import pytest
 from synthetic_profile import CONFIG
 
 from jaxsim.errors import InputError
-from jaxsim.serving.engines import DEFAULT_ENGINE
 from jaxsim.specs import (
-    Gpu,
-    Parallelism,
-    kv_blocks,
-    load_gpu,
     load_model,
-    parse_bandwidth,
-    parse_duration,
-    parse_size,
 )
 from jaxsim.specs.operators import Gemm
 
@@ -37,11 +30,6 @@ PUBLISHED_BILLIONS = {
     "gpt-oss-120b": 117,
 }
 MOE = CONFIG | {"model_type": "qwen2_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
-SHEET = """
-memory = "48GiB"
-memory_bandwidth = "2TB/s"
-bf16_tflops = 400
-"""
 LLAMA = load_model("Meta-Llama-3.1-8B")
 
 
@@ -56,10 +44,6 @@ def hub(monkeypatch):
 def load_config(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
     return load_model(folder)
-
-
-def blocks(model=LLAMA, gpu="rtx4090", degree=1, block_size=16, utilization=0.9, tokens=2048, sequences=256):
-    return kv_blocks(model, load_gpu(gpu), Parallelism(degree), block_size, utilization, tokens, sequences)
 
 
 @pytest.mark.parametrize(("name", "billions"), PUBLISHED_BILLIONS.items())
@@ -210,135 +194,9 @@ def test_quantization_overrides_only_what_the_checkpoint_quantises():
             LLAMA.quantized(**option)
 
 
-def test_an_fp8_cache_holds_twice_the_tokens_and_a_latent_is_not_split():
-    assert blocks(LLAMA.quantized(kv_cache_dtype="fp8")) == pytest.approx(2 * blocks(), abs=1)
-    assert load_model("DeepSeek-R1").cache_bytes(1) == load_model("DeepSeek-R1").cache_bytes(8) == 61 * 2 * (512 + 64)
-
-
-def test_a_spec_sheet_is_read_with_its_units(tmp_path):
-    (tmp_path / "mine.toml").write_text(SHEET + 'nic_bandwidth = "800Gb/s"')
-    assert load_gpu(tmp_path / "mine.toml") == Gpu(
-        "mine", 48 * 2**30, memory_bandwidth_bytes_per_s=2e12, bf16_flops_per_s=4e14, nic_bandwidth_bytes_per_s=1e11
-    )
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("# Nothing.", "lacks memory and memory_bandwidth and bf16_tflops"),
-        ("memory_bandwith = 1", "Did you mean memory_bandwidth"),
-        ("memory =", "not TOML"),
-        (SHEET + "tflops = 3", "tflops is not a key"),
-        (SHEET + "hb_bandwidth = 450", "with its unit"),
-        (SHEET + 'hb_latency = "2"', "hb_latency: '2' is not a duration"),
-        (SHEET + "fp8_tflops = nan", "is nan"),
-        (SHEET + "hb_domain_size = 0", "hb_domain_size is 0"),
-    ],
-)
-def test_a_bad_spec_sheet_is_refused_with_its_path(tmp_path, text, message):
-    (tmp_path / "mine.toml").write_text(text)
-    with pytest.raises(InputError, match=rf"mine\.toml.*{message}"):
-        load_gpu(tmp_path / "mine.toml")
-
-
 def test_yarn_stretches_the_length_limit(tmp_path):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
     assert load_config(tmp_path, CONFIG | {"rope_scaling": yarn}).max_model_len == 16384
-
-
-def test_gpus_answer_to_their_long_names_and_suggest_the_nearest():
-    assert load_gpu("rtx_pro_6000_server") == load_gpu("RTXPRO6000") != load_gpu("rtx4090")
-    with pytest.raises(InputError, match=r"Did you mean rtx4090\?"):
-        load_gpu("rtx4900")
-
-
-def test_large_gpus_other_than_the_a100_get_the_large_limits():
-    default_limits = DEFAULT_ENGINE.default_limits
-    assert default_limits(load_gpu("rtxpro6000")) == default_limits(Gpu("new", 70 * 2**30)) == (8192, 1024)
-    assert default_limits(load_gpu("rtx4090")) == default_limits(load_gpu("a100")) == (2048, 256)
-
-
-def test_kv_capacity_is_near_what_vllm_recorded(shared_data):
-    meta = json.loads((shared_data / "serving_runs" / "rtx4090-llama-3.1-8b" / "meta.json").read_text())
-    assert blocks() == pytest.approx(meta["kv_cache"]["num_gpu_blocks"], rel=0.02)
-
-
-@pytest.mark.parametrize(("degree", "block_mib"), [(1, 2), (2, 1), (8, 0.25), (16, 0.25)])
-def test_each_further_byte_goes_to_kv_and_kv_heads_are_split_until_one_is_left(degree, block_mib):
-    gained = blocks(gpu="h100", degree=degree, utilization=1.0) - blocks(gpu="h100", degree=degree, utilization=0.9)
-    assert gained == pytest.approx(load_gpu("h100").usable_bytes / 10 / 2**20 / block_mib, abs=1)
-
-
-def test_larger_limits_leave_less_kv():
-    assert blocks(sequences=512) < blocks() > blocks(tokens=16384)
-
-
-def test_a_model_that_does_not_fit_says_by_how_much():
-    model, gpu = load_model("Qwen3-32B"), load_gpu("rtx4090")
-    with pytest.raises(InputError, match=r"by [\d.]+ GiB") as refusal:
-        kv_blocks(model, gpu, Parallelism(), 16, 1.0, 2048, 256)
-    short_gib = float(str(refusal.value).split("by ")[1].split()[0])
-    enough = dataclasses.replace(gpu, memory_bytes=gpu.memory_bytes + (short_gib + 0.01) * 2**30)
-    assert 2 <= kv_blocks(model, enough, Parallelism(), 16, 1.0, 2048, 256) <= 6  # 0.01 GiB is 2.6 blocks.
-
-
-def test_a_model_that_does_not_fit_names_the_least_degree_that_does():
-    model = load_model("Meta-Llama-3.1-70B")
-    for degree in (1, 2):
-        with pytest.raises(InputError, match="fits with --tensor-parallel-size 4"):
-            blocks(model, "l40s", degree)
-    assert blocks(model, "l40s", 4) > 2
-    with pytest.raises(InputError, match="fits with --tensor-parallel-size 8 --pipeline-parallel-size 2"):
-        blocks(load_model("DeepSeek-R1"), "h100", 8)
-
-
-@pytest.mark.parametrize("degree", [3, 64])
-def test_an_invalid_tensor_parallel_size_lists_the_valid_ones(degree):
-    with pytest.raises(InputError, match=r"from 1, 2, 4, 8, 16, 32\."):
-        blocks(degree=degree)
-
-
-@pytest.mark.parametrize("setting", [{"utilization": 90}, {"utilization": float("nan")}, {"block_size": 0}])
-def test_impossible_memory_settings_are_refused(setting):
-    with pytest.raises(InputError):
-        blocks(**setting)
-
-
-def test_units_are_read_as_written():
-    assert parse_bandwidth("450GB/s") == 450e9
-    assert parse_bandwidth("400Gb/s") == parse_bandwidth("0.4 Tbps") == 50e9
-    assert parse_duration("2us") == 2e-6
-    assert parse_duration("0ms") == 0
-    assert (parse_size("80GiB"), parse_size("80GB")) == (80 * 2**30, 80e9)
-
-
-@pytest.mark.parametrize("text", ["450", "450gb/s", "450GB", "-1GB/s", "0GB/s", "1e999GB/s", "nanGB/s", ""])
-def test_an_ambiguous_or_impossible_bandwidth_is_refused(text):
-    with pytest.raises(InputError, match="450GB/s"):
-        parse_bandwidth(text)
-
-
-def test_a_bare_number_is_no_duration():
-    with pytest.raises(InputError, match="with its unit"):
-        parse_duration("2")
-
-
-def test_gpt_oss_on_one_h100_has_the_kv_memory_that_vllm_logged():
-    """In vLLM's issues 23278 and 27508."""
-    model = load_model("gpt-oss-120b")
-    with pytest.raises(InputError, match="does not fit") as refusal:
-        blocks(model, "h100", tokens=8192, sequences=1024)
-    assert float(re.search(r"by ([\d.]+) GiB", str(refusal.value))[1]) == pytest.approx(2.14, abs=0.3)
-    cache_bytes = blocks(model, "h100", utilization=0.95, tokens=1024, sequences=1024) * 16 * model.cache_bytes()
-    assert cache_bytes / 2**30 == pytest.approx(1.71, abs=0.3)
-
-
-def test_gpus_have_the_figures_that_their_makers_and_pytorch_give():
-    assert load_gpu("b200").nic_bandwidth_bytes_per_s == parse_bandwidth("400Gb/s")
-    assert load_gpu("h100").memory_bytes / 2**30 == pytest.approx(79.6)  # By nvidia-smi.
-    assert load_gpu("h200").usable_bytes / 2**30 == pytest.approx(139.8)  # By PyTorch.
-    rates = [load_gpu(name).memory_bandwidth_bytes_per_s for name in ("rtxpro6000", "rtxpro6000-workstation")]
-    assert rates == [1597e9, 1792e9]
 
 
 @pytest.mark.parametrize("name", ["DeepSeek-V3", "deepseek-ai/DeepSeek-V3", "deepseek-v3.1"])
