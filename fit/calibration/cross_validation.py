@@ -8,6 +8,7 @@ from jaxtyping import Bool
 
 from jaxsim.fit.calibration.solver import Estimate, Model, Noise, Rows, Slopes, fit_terms
 from jaxsim.fit.calibration.terms import Changes, Term
+from jaxsim.fit.holdout import group_folds
 from jaxsim.fit.observation import Measurement, Observation
 from jaxsim.fit.prediction import Progress, predict, quietly
 from jaxsim.fit.prediction.comparison import Prediction
@@ -72,15 +73,14 @@ def cross_validate(
     numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
     if len(numbers) == 1:
         return {}
-    count = min(len(numbers), most_folds or len(numbers))
-    folds = np.array([numbers[group] % count for group in groups])
-    is_usable = np.ones(len(folds), bool) if may_fit is None else np.array(may_fit)
+    folds = group_folds([numbers[group] for group in groups], most_folds)
+    is_usable = np.ones(len(groups), bool) if may_fit is None else np.array(may_fit)
     quick, predictions = model.for_folds(estimate), dict[int, Prediction]()
-    for fold in range(count):
-        progress("Holding out", fold, count)
-        kept = np.repeat(is_usable & (folds != fold), model.rows_by_setup)
+    for done, fold in enumerate(folds):
+        progress("Holding out", done, len(folds))
+        kept = np.repeat(is_usable & fold.train, model.rows_by_setup)
         changes = fit_terms(model.terms, _only(kept, quick), most_steps=_MOST_STEPS).changes
-        held_out = np.flatnonzero(folds == fold).tolist()
+        held_out = np.flatnonzero(fold.test).tolist()
         predictions.update(zip(held_out, predict(model.calibrated(changes, held_out)), strict=True))
     return predictions
 

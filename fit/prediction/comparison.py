@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from jaxsim.fit.holdout import ErrorSummary, summarise
 from jaxsim.fit.observation import Observation
 from jaxsim.serving import Result
 
@@ -44,19 +45,10 @@ def error_summary(rows: pd.DataFrame, column: str = "predicted") -> pd.DataFrame
         By metric: the number of `rows`; the `mean_percent`, `median_percent`, `p90_percent` and `worst_percent` of
         the absolute errors; and `bias_percent`, the mean of the signed ones.
     """
-    rows = scored(rows, column)
-    signed = rows.error_percent.groupby(rows.metric, sort=False)
-    absolute = rows.error_percent.abs().groupby(rows.metric, sort=False)
-    return pd.DataFrame(
-        {
-            "rows": absolute.size(),
-            "mean_percent": absolute.mean(),
-            "median_percent": absolute.median(),
-            "p90_percent": absolute.quantile(0.9),
-            "worst_percent": absolute.max(),
-            "bias_percent": signed.mean(),
-        }
-    )
+    by_metric = scored(rows, column).groupby("metric", sort=False).error_percent
+    summaries = [summarise(percent / 100) for _, percent in by_metric]
+    bias = by_metric.mean()
+    return pd.DataFrame(summaries, bias.index, list(ErrorSummary._fields)).assign(bias_percent=bias)
 
 
 def mean_error_percent(rows: pd.DataFrame, column: str = "predicted") -> float | None:

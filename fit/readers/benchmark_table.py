@@ -7,11 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from jaxsim.costs import Provenance
 from jaxsim.errors import InputError
 from jaxsim.fit.observation import ClosedLoop, Measurement, Observation
 from jaxsim.fit.readers.settings import RECORDED_SETTINGS, engine_refusal, named_engine, settings_in
-from jaxsim.fit.table import Table, read_csv
+from jaxsim.fit.table import Table, empty_provenance, read_csv
 
 METRICS = ("mean_ttft_ms", "mean_tpot_ms")
 LOAD = ("input_len", "output_len", "max_concurrency")
@@ -79,7 +78,7 @@ def read_benchmark_table(path: Path) -> list[Observation]:
 
 def _checked_rows(path: Path) -> pd.DataFrame:
     """The columns that are read, by line number, with the load and the times as numbers, and each row's `refusal`."""
-    table = Table(path, read_csv(path, dtype=str), Provenance([], {}, {}, []))
+    table = Table(path, read_csv(path, dtype=str), empty_provenance())
     table.require_columns(["model", "gpu", *LOAD])
     metrics = [name for name in METRICS if name in table.rows]
     if not metrics:

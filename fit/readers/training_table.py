@@ -8,10 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from jaxsim.costs import Provenance
 from jaxsim.errors import InputError
 from jaxsim.fit.observation import ITERATION_TIME, Measurement, Observation, TrainingBatch
-from jaxsim.fit.table import Table, read_csv
+from jaxsim.fit.table import Table, empty_provenance, read_csv
 from jaxsim.specs import Model, ModelShape, load_model
 from jaxsim.training.recipe import check_choice
 
@@ -43,7 +42,7 @@ def read_training_table(path: Path) -> list[Observation]:
 
 def _checked_rows(path: Path) -> pd.DataFrame:
     """Every column that is read, by line number. An empty cell is NaN, or "" in a column of text."""
-    table = Table(path, read_csv(path, dtype=str), Provenance([], {}, {}, []))
+    table = Table(path, read_csv(path, dtype=str), empty_provenance())
     table.require_columns(["gpu_type", *_REQUIRED, ITERATION_TIME])
     rows = table.rows.assign(**{name: None for name in (*_WHOLE, *_NUMBERS, *_TEXTS) if name not in table.rows})
     rows = rows.assign(**{name: rows[name].astype("string").fillna("").str.strip() for name in _TEXTS})

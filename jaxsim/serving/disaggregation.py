@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import Tracer
 from jaxtyping import ArrayLike, Float
 
-from jaxsim.arrays import library
+from jaxsim.arrays import is_traced, library
 from jaxsim.errors import InputError
 from jaxsim.module import Module
 from jaxsim.serving.cluster import Cluster, KvTransfer
@@ -207,7 +206,7 @@ def _check_pair(prefill: Deployment, decode: Deployment) -> None:
         )
     for field, flag in _SHARED_FABRIC.items():
         values = getattr(prefill.fabric, field), getattr(decode.fabric, field)
-        if not any(isinstance(value, Tracer) for value in values) and not np.array_equal(*values):
+        if not is_traced(values) and not np.array_equal(*values):
             raise InputError(f"The pools share one network. Give both the same --{flag}.")
 
 

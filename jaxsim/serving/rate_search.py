@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import Tracer
 from jaxtyping import Array, Float, Int
 
+from jaxsim.arrays import is_traced
 from jaxsim.serving.cluster import Cluster
 from jaxsim.serving.result import Result
 from jaxsim.serving.scheduler import Failure
@@ -78,7 +78,7 @@ def saturated_rate(at_once: Result) -> Scalar:
 
 def search_rate(problem: Problem, log_rows: int | None = None) -> Bisection:
     """Bisect for the highest rate that keeps the limits. Of the answer, `meets` and `summary` have derivatives."""
-    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(problem)):
+    if is_traced(problem):
         return _traced_search(problem, log_rows=log_rows)
     search = Bisection()
     while not search.is_done:  # On the host, it compiles nothing large that one simulation does not.
